@@ -18,7 +18,7 @@ _MODEL = flags.DEFINE_string(
     required=True,
 )
 _STATS = flags.DEFINE_string(
-    "stats", None, "The folder of a published model's statistics.", flag_values=FLAGS
+    "stats", None, "A published model's statistics: a folder, or FGN's JSON file.", flag_values=FLAGS
 )
 _WEIGHTS = flags.DEFINE_enum(
     "weights",

@@ -1,4 +1,4 @@
-"""Precipitation over several hours, from ERA5's hourly totals."""
+"""Precipitation over several hours, from totals over fewer."""
 
 import functools
 import re
@@ -11,30 +11,38 @@ from neuralwx.data import lazy
 from neuralwx.data.times import HOUR
 from neuralwx.errors import UserError
 
-_HOURLY = "total_precipitation"
-
 
 def with_precipitation_totals(data: xr.Dataset, variables: Iterable[str]) -> xr.Dataset:
-    """Adds those of `variables`, such as `total_precipitation_6hr`, that it can sum.
+    """Adds those of `variables`, such as `total_precipitation_12hr`, that it can sum.
 
-    A total is NaN where one of its hours is missing or repeated.
+    The longest total that divides it is used. A sum is NaN where one of its terms is
+    missing or repeated.
     """
+    given = {_hours_of(name): name for name in map(str, data.data_vars)}
     for name in variables:
-        match = re.fullmatch(rf"{_HOURLY}_(\d+)hr", name)
-        if not match or name in data or _HOURLY not in data:
+        whole = _hours_of(name)
+        part = max((n for n in given if 0 < n < whole and whole % n == 0), default=0)
+        if name in data or not part:
             continue
-        times = data[_HOURLY]["time"].values
-        if not (np.diff(times) == HOUR).any():
+        times = data[given[part]]["time"].values
+        if not np.isin(times + part * HOUR, times).any():
+            span, every = ("one hour", "hour") if part == 1 else (f"{part} hours",) * 2
             raise UserError(
-                f"The data has {_HOURLY}, which is for one hour, but not every hour, so "
-                f"{name} cannot be summed from it. Give hourly data, or {name} itself."
+                f"The data has {given[part]}, which is for {span}, but not every {every}, so "
+                f"{name} cannot be summed from it. Give data every {every}, or {name} itself."
             )
-        terms = functools.partial(_hours_up_to, times, int(match[1]))
-        data = data.assign({name: lazy.sums(data[_HOURLY].variable, "time", terms)})
+        terms = functools.partial(_terms, times, np.arange(part - whole, 1, part) * HOUR)
+        data = data.assign({name: lazy.sums(data[given[part]].variable, "time", terms)})
     return data
 
 
-def _hours_up_to(times: np.ndarray, hours: int, position: int) -> np.ndarray | None:
-    wanted = times[position] - np.arange(hours)[::-1] * HOUR
+def _hours_of(name: str) -> int:
+    """0 for another variable. ERA5's own total is for one hour."""
+    match = re.fullmatch(r"total_precipitation(?:_(\d+)hr)?", name)
+    return int(match[1] or 1) if match else 0
+
+
+def _terms(times: np.ndarray, offsets: np.ndarray, position: int) -> np.ndarray | None:
+    wanted = times[position] + offsets
     first, after = (np.searchsorted(times, wanted, side) for side in ("left", "right"))
     return first if (after - first == 1).all() else None

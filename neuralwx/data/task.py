@@ -40,6 +40,7 @@ class Task:
       static: fields that never change.
       statistics: of every channel, forcing and static field.
       missing: where a channel never has a value, such as sea temperature over land.
+      patchy: variables that may lack values at any point and time.
       non_negative: variables whose forecasts are cut off at zero.
       units: of the variables, where they are known.
       constants: what a model has measured on the training data for its own use.
@@ -59,6 +60,7 @@ class Task:
     )
     optional_frames: int = 0
     output_only: tuple[str, ...] = ()
+    patchy: tuple[str, ...] = ()
     non_negative: tuple[str, ...] = ()
     units: Mapping[str, str] = dataclasses.field(default_factory=dict)
     constants: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
@@ -179,6 +181,7 @@ class Task:
             "static": list(self.static),
             "missing": list(self.missing),
             "output_only": self.output_only,
+            "patchy": self.patchy,
             "non_negative": self.non_negative,
             "units": dict(self.units),
             "constants": {name: x.tolist() for name, x in self.constants.items()},
@@ -218,6 +221,7 @@ class Task:
             static=static,
             missing=missing,
             output_only=tuple(stored["output_only"]),
+            patchy=tuple(stored["patchy"]),
             non_negative=tuple(stored["non_negative"]),
             units=stored["units"],
             constants={name: np.array(x) for name, x in stored["constants"].items()},

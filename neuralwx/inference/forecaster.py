@@ -172,18 +172,15 @@ def _run(
     values = _allocate(
         (len(initial.starts), members, len(leads), len(kept), *task.grid.shape)
     )
-    total = len(values) * len(leads)
+    total = len(values) * members * len(leads)
     with tqdm(desc="Forecast", total=total, unit="step", delay=2, leave=False) as bar:
         for index, time in enumerate(initial.starts):
-            keys = member_keys(seed, time, members)
-            steps = stepper.run(initial.read(time), initial.forcings(time, leads), keys)
-            for step, fields in enumerate(steps):
-                np.maximum(
-                    fields[:, positions],
-                    floor[:, None, None],
-                    out=values[index, :, step],
-                )
-                bar.update()
+            frames = initial.read(time)
+            for member, key in enumerate(member_keys(seed, time, members)):
+                steps = stepper.run(frames, initial.forcings(time, leads), key)
+                for out, fields in zip(values[index, member], steps, strict=True):
+                    np.maximum(fields[positions], floor[:, None, None], out=out)
+                    bar.update()
     for position, channel in enumerate(kept):
         if channel in task.missing:
             values[..., position, task.missing[channel]] = np.nan

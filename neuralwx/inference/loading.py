@@ -11,7 +11,7 @@ from neuralwx.errors import UserError
 from neuralwx.inference.forecaster import Forecaster, PublishedForecaster
 from neuralwx.models.blueprint import Blueprint
 from neuralwx.models.simulator import Simulator
-from neuralwx.pretrained.graphcast import read_graphcast
+from neuralwx.pretrained.graph_models import read_graph_model
 from neuralwx.training import run_folder
 from neuralwx.training.state import weights_of
 
@@ -27,9 +27,10 @@ def load(
     """A model that is ready to forecast. No code is run or imported from the files.
 
     Args:
-      path: a run's folder, or a published GraphCast `.npz` or NeuralGCM `.pkl` file.
-      stats: the folder of GraphCast's statistics; by default `stats`, beside
-        the file or beside its folder.
+      path: a run's folder, or a published file: the `.npz` of GraphCast, GenCast or FGN,
+        or NeuralGCM's `.pkl`.
+      stats: FGN's JSON file, or the folder of GraphCast's or GenCast's statistics, which
+        is by default `stats`, beside the file or beside its folder.
       weights: a run's latest "ema" weights, its latest "raw" ones, or its "best".
       precision: to compute in; by default as trained, and float32 for published models.
       model_class: the class that a run was trained with, if it is your own.
@@ -48,7 +49,7 @@ def load(
             f"{path} holds one set of weights, so there is no {weights!r} to choose."
         )
     if path.is_file() and (path.suffix == ".npz" or zipfile.is_zipfile(path)):
-        blueprint, arrays, spacing = read_graphcast(
+        blueprint, arrays, spacing = read_graph_model(
             path, Path(stats).expanduser() if stats else None
         )
         return PublishedForecaster(in_precision(blueprint), arrays, spacing)

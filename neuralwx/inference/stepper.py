@@ -9,12 +9,14 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 from neuralwx.errors import UserError
 from neuralwx.models.simulator import Simulator, rollout, step_key
 from neuralwx.parallel.compilation import jit
-from neuralwx.parallel.mesh import map_over
 from neuralwx.training.state import Skeleton, Weights, fill_cache, weights_of
 
 
 class Stepper:
-    """A model compiled for one step at a time, so that one program serves every lead."""
+    """A model compiled for one step of one member.
+
+    One program serves every lead and ensemble size, in the memory of a single member.
+    """
 
     def __init__(self, model: Simulator):
         self._model = model
@@ -36,17 +38,17 @@ class Stepper:
         self._cached = self._with_cache(self._skeleton, self._weights)
 
     def run(
-        self, frames: np.ndarray, forcings: Iterator[np.ndarray], keys: PRNGKeyArray
+        self, frames: np.ndarray, forcings: Iterator[np.ndarray], key: PRNGKeyArray
     ) -> Iterator[np.ndarray]:
-        """Each step's fields, by member. `forcings` gives the inputs', then each step's."""
+        """Each step's fields. `forcings` gives the inputs', then each step's."""
         first = next(forcings)  # Unusable data says so before anything is compiled.
         if self._cached is None:
             self.fill_cache()
         model = self._cached, self._weights
-        state = self._encode(*model, frames, first, keys)
+        state = self._encode(*model, frames, first, key)
         previous = None
         for done, forcing in enumerate(forcings):
-            state, fields = self._advance(*model, state, forcing, keys, done)
+            state, fields = self._advance(*model, state, forcing, key, done)
             if previous is not None:  # Fetched while the device works on the next.
                 yield np.asarray(previous)
             previous = fields
@@ -70,24 +72,18 @@ def _encode(
     weights: Weights,
     frames: Array,
     forcings: Array,
-    keys: PRNGKeyArray,
+    key: PRNGKeyArray,
 ) -> PyTree:
-    model = skeleton.bind(weights)
-    return map_over(
-        "ensemble", lambda key: model.encode(frames, forcings, step_key(key, 0))
-    )(keys)
+    return skeleton.bind(weights).encode(frames, forcings, step_key(key, 0))
 
 
 def _advance(
     skeleton: Skeleton,
     weights: Weights,
-    states: PyTree,
+    state: PyTree,
     forcings: Array,
-    keys: PRNGKeyArray,
+    key: PRNGKeyArray,
     done: Array,
 ) -> tuple[PyTree, Array]:
-    model = skeleton.bind(weights)
-    states, fields = map_over(
-        "ensemble", lambda state, key: rollout(model, state, forcings, key, done)
-    )(states, keys)
-    return states, fields[:, 0]
+    state, fields = rollout(skeleton.bind(weights), state, forcings, key, done)
+    return state, fields[0]

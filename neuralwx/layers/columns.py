@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from neuralwx.layers.mlp import initial_kernel, precision_for
+from neuralwx.layers.linear import initial_kernel, precision_for
 
 
 class Linear(nnx.Module):

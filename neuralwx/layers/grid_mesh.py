@@ -1,134 +1,123 @@
-"""GraphCast's encoder, processor and decoder (Lam et al. 2023).
+"""The encoder and decoder between a grid and a mesh (Lam et al. 2023).
 
 Each has `embed`, which does the work that depends on the weights and the graph but
-not on the weather. Its result serves a whole batch and a whole rollout.
+not on the weather or the noise. Its result serves a whole batch and a whole rollout.
 """
+
+from collections.abc import Sequence
+from typing import Any
 
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from neuralwx.layers.layer_norm import Condition
+from neuralwx.layers.linear import matmul
 from neuralwx.layers.message_passing import Constant, Edges, Interaction
 from neuralwx.layers.mlp import MLP
 
 Embedding = tuple[Array, ...]
 
 
-def _edge_embedder(edges: Edges, width: int, hidden_layers: int, rngs: nnx.Rngs) -> MLP:
-    return MLP(
-        [edges.features.shape[-1]], width, hidden_layers=hidden_layers, rngs=rngs
-    )
+class _Bridge(nnx.Module):
+    """One round of message passing on edges whose features never change."""
+
+    def __init__(
+        self, edges: Edges, width: int, edge_width: int, mlp: dict[str, Any], **interaction: Any
+    ):
+        self.edges = edges
+        self.edge_embedder = MLP([edges.features.shape[-1]], edge_width, **mlp)
+        self.interaction = Interaction(width, edge_width=edge_width, **interaction, **mlp)
+        self.is_conditional = bool(mlp["condition_width"])
+
+    def _embed_edges(self, dtype: DTypeLike) -> Float[Array, "edge _"]:
+        latents = self.edge_embedder.standardized(self.edges.features[...].astype(dtype))
+        return latents if self.is_conditional else self._project(latents, None)
+
+    def _send(self, embedded: Array, senders: Array, receivers: Array, condition: Condition) -> Array:
+        projected = self._project(embedded, condition) if self.is_conditional else embedded
+        return self.interaction(self.edges, projected, senders, receivers, condition)[0]
+
+    def _project(self, standardized: Array, condition: Condition) -> Array:
+        """The embedder's scale and offset are folded into the matrix that follows them."""
+        assert self.edge_embedder.norm is not None
+        scale, offset = self.edge_embedder.norm.affine(condition)
+        kernel = self.interaction.edge_mlp.input_kernels[0][...]
+        bias = matmul(offset, kernel).astype(standardized.dtype)
+        return matmul(standardized, scale[:, None] * kernel) + bias
 
 
-class Encoder(nnx.Module):
-    """Embeds the grid and sends it to the mesh."""
+class Encoder(_Bridge):
+    """Embeds the grid and sends it to the mesh.
+
+    Args:
+      input_widths: of the groups of inputs at each grid point.
+      global_width: of the inputs that every mesh node reads, if any.
+      mlp: further arguments of every MLP.
+      interaction: further arguments of the `Interaction`.
+    """
 
     def __init__(
         self,
         edges: Edges,
         mesh_features: Float[Array, "mesh feature"],
-        input_width: int,
+        input_widths: Sequence[int],
+        global_width: int,
         width: int,
-        *,
-        hidden_layers: int,
-        rngs: nnx.Rngs,
+        edge_width: int,
+        mlp: dict[str, Any],
+        **interaction: Any,
     ):
-        def mlp(inputs: int) -> MLP:
-            return MLP([inputs], width, hidden_layers=hidden_layers, rngs=rngs)
-
-        self.edges = edges
         self.mesh_features = Constant(mesh_features)
-        self.grid_embedder = mlp(input_width)
-        self.mesh_embedder = mlp(mesh_features.shape[-1])
-        self.edge_embedder = _edge_embedder(edges, width, hidden_layers, rngs)
-        self.interaction = Interaction(width, hidden_layers=hidden_layers, rngs=rngs)
-        self.grid_mlp = mlp(width)
+        self.grid_embedder = MLP(input_widths, width, **mlp)
+        mesh_widths = [mesh_features.shape[-1], *filter(None, [global_width])]
+        self.mesh_embedder = MLP(mesh_widths, width, **mlp)
+        super().__init__(edges, width, edge_width, mlp, **interaction)
+        self.grid_mlp = MLP([width], width, **mlp)
+        self.global_width = global_width
 
     def embed(self, dtype: DTypeLike) -> Embedding:
-        edges = self.edge_embedder(self.edges.features[...].astype(dtype))
-        mesh = self.mesh_embedder(self.mesh_features[...].astype(dtype))
-        return self.interaction.project_edges(edges), mesh
+        edges, features = self._embed_edges(dtype), self.mesh_features[...].astype(dtype)
+        return edges, features if self.global_width else self.mesh_embedder.standardized(features)
 
     def __call__(
-        self, embedding: Embedding, inputs: Float[Array, "grid input"]
-    ) -> tuple[Float[Array, "grid width"], Float[Array, "mesh width"]]:
-        projected_edges, mesh = embedding
-        grid = self.grid_embedder(inputs)
-        mesh, _ = self.interaction(self.edges, projected_edges, grid, mesh)
-        return grid + self.grid_mlp(grid), mesh
-
-
-class Processor(nnx.Module):
-    """Rounds of message passing on the mesh, each with its own weights."""
-
-    def __init__(
         self,
-        edges: Edges,
-        width: int,
-        layers: int,
-        *,
-        hidden_layers: int,
-        rngs: nnx.Rngs,
-    ):
-        self.edges = edges
-        self.edge_embedder = _edge_embedder(edges, width, hidden_layers, rngs)
-        self.layers = nnx.List(
-            [
-                Interaction(width, hidden_layers=hidden_layers, rngs=rngs)
-                for _ in range(layers)
-            ]
-        )
-
-    def embed(self, dtype: DTypeLike) -> Embedding:
-        latents = self.edge_embedder(self.edges.features[...].astype(dtype))
-        return latents, self.layers[0].project_edges(latents)
-
-    def __call__(
-        self, embedding: Embedding, mesh: Float[Array, "mesh width"]
-    ) -> Float[Array, "mesh width"]:
-        latents, projected = embedding
-        for index, layer in enumerate(self.layers):
-            if index:
-                projected = layer.project_edges(latents)
-            mesh, messages = layer(self.edges, projected, mesh, mesh)
-            latents += messages
-        return mesh
+        embedding: Embedding,
+        projected_inputs: Float[Array, "grid width"],
+        global_inputs: Float[Array, " input"] | None,
+        condition: Condition,
+    ) -> tuple[Float[Array, "grid width"], Float[Array, "mesh width"]]:
+        """Takes the sum of the inputs' projections by `grid_embedder`."""
+        edges, mesh = embedding
+        if global_inputs is None:
+            assert self.mesh_embedder.norm is not None
+            scale, offset = self.mesh_embedder.norm.affine(condition)
+            mesh = (mesh * scale + offset).astype(mesh.dtype)
+        else:
+            mesh = self.mesh_embedder(mesh, global_inputs[None], condition=condition)
+        grid = self.grid_embedder.finish(projected_inputs, condition)
+        mesh = self._send(edges, grid, mesh, condition)
+        return grid + self.grid_mlp(grid, condition=condition), mesh
 
 
-class Decoder(nnx.Module):
+class Decoder(_Bridge):
     """Sends the mesh back to the grid and reads off the output."""
 
     def __init__(
-        self,
-        edges: Edges,
-        width: int,
-        output_width: int,
-        *,
-        hidden_layers: int,
-        rngs: nnx.Rngs,
+        self, edges: Edges, width: int, edge_width: int, output_width: int, mlp: dict[str, Any]
     ):
-        self.edges = edges
-        self.edge_embedder = _edge_embedder(edges, width, hidden_layers, rngs)
-        self.interaction = Interaction(width, hidden_layers=hidden_layers, rngs=rngs)
-        self.output_mlp = MLP(
-            [width],
-            width,
-            hidden_layers=hidden_layers,
-            output_width=output_width,
-            layer_norm=False,
-            rngs=rngs,
-        )
+        super().__init__(edges, width, edge_width, mlp)
+        self.output_mlp = MLP([width], width, output_width=output_width, layer_norm=False, **mlp)
 
     def embed(self, dtype: DTypeLike) -> Embedding:
-        edges = self.edge_embedder(self.edges.features[...].astype(dtype))
-        return (self.interaction.project_edges(edges),)
+        return (self._embed_edges(dtype),)
 
     def __call__(
         self,
         embedding: Embedding,
         grid: Float[Array, "grid width"],
         mesh: Float[Array, "mesh width"],
+        condition: Condition,
     ) -> Float[Array, "grid output"]:
-        (projected_edges,) = embedding
-        grid, _ = self.interaction(self.edges, projected_edges, mesh, grid)
-        return self.output_mlp(grid)
+        (edges,) = embedding
+        return self.output_mlp(self._send(edges, mesh, grid, condition))

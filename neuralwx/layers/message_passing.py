@@ -1,12 +1,16 @@
 """Interaction networks (Battaglia et al. 2016) on a list of edges."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from neuralwx.layers.mlp import MLP, widen
+from neuralwx.layers.layer_norm import Condition
+from neuralwx.layers.linear import widen
+from neuralwx.layers.mlp import MLP
 
 
 class Constant(nnx.Variable):
@@ -37,14 +41,14 @@ class Edges(nnx.Module):
     def from_senders(
         self, nodes: Float[Array, "sender width"]
     ) -> Float[Array, "edge width"]:
-        return _gather(nodes, self.senders[...], is_sorted=False)
+        return gather(nodes, self.senders[...])
 
     def from_receivers(
         self, nodes: Float[Array, "receiver width"]
     ) -> Float[Array, "edge width"]:
         if self.degree:
             return jnp.repeat(nodes, self.degree, axis=0)
-        return _gather(nodes, self.receivers[...], is_sorted=True)
+        return gather(nodes, self.receivers[...], is_sorted=True)
 
     def sum_to_receivers(
         self, messages: Float[Array, "edge width"]
@@ -62,9 +66,9 @@ class Edges(nnx.Module):
         return total.astype(messages.dtype)
 
 
-def _gather(
-    nodes: Float[Array, "node width"], indices: Int[Array, " edge"], is_sorted: bool
-) -> Float[Array, "edge width"]:
+def gather(
+    nodes: Float[Array, "node width"], indices: Int[Array, " *edge"], is_sorted: bool = False
+) -> Float[Array, "*edge width"]:
     # Widened because the gradient of a gather is a sum.
     rows = widen(nodes).at[indices]
     return rows.get(
@@ -75,14 +79,31 @@ def _gather(
 
 
 class Interaction(nnx.Module):
-    """μ = MLP([edge, sender, receiver]); receiver ← receiver + MLP([receiver, Σ μ])."""
+    """μ = MLP([edge, sender, receiver]); receiver ← receiver + MLP([receiver, Σ μ]).
 
-    def __init__(self, width: int, *, hidden_layers: int = 1, rngs: nnx.Rngs):
-        self.edge_mlp = MLP([width] * 3, width, hidden_layers=hidden_layers, rngs=rngs)
-        self.node_mlp = MLP([width] * 2, width, hidden_layers=hidden_layers, rngs=rngs)
+    Args:
+      edge_width: of the edges' latents, if it is not `width`.
+      reads_receivers: whether μ depends on the receiver.
+      divisor: of Σ μ.
+      mlp: further arguments of both MLPs.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        *,
+        edge_width: int = 0,
+        reads_receivers: bool = True,
+        divisor: float = 1.0,
+        **mlp: Any,
+    ):
+        widths = [edge_width or width, width] + [width] * reads_receivers
+        self.edge_mlp = MLP(widths, width, **mlp)
+        self.node_mlp = MLP([width] * 2, width, **mlp)
+        self.reads_receivers, self.divisor = reads_receivers, divisor
 
     def project_edges(
-        self, latents: Float[Array, "edge width"]
+        self, latents: Float[Array, "edge latent"]
     ) -> Float[Array, "edge width"]:
         """The edges' share of the first layer. Fixed edges need it only once."""
         return self.edge_mlp.project(0, latents)
@@ -93,12 +114,12 @@ class Interaction(nnx.Module):
         projected_edges: Float[Array, "edge width"],
         senders: Float[Array, "sender width"],
         receivers: Float[Array, "receiver width"],
+        condition: Condition = None,
     ) -> tuple[Float[Array, "receiver width"], Float[Array, "edge width"]]:
         """The updated receivers, and the messages μ."""
-        messages = self.edge_mlp.finish(
-            projected_edges
-            + edges.from_senders(self.edge_mlp.project(1, senders))
-            + edges.from_receivers(self.edge_mlp.project(2, receivers))
-        )
-        update = self.node_mlp(receivers, edges.sum_to_receivers(messages))
-        return receivers + update, messages
+        projected = projected_edges + edges.from_senders(self.edge_mlp.project(1, senders))
+        if self.reads_receivers:
+            projected += edges.from_receivers(self.edge_mlp.project(2, receivers))
+        messages = self.edge_mlp.finish(projected, condition)
+        total = edges.sum_to_receivers(messages) / self.divisor
+        return receivers + self.node_mlp(receivers, total, condition=condition), messages

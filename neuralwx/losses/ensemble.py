@@ -1,9 +1,13 @@
 """Proper scores of an ensemble, from its members' errors along axis 1."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float
+
+from neuralwx.data.task import Task
+from neuralwx.losses.mse import area_mean, scaled_errors, sum_over_variables
+from neuralwx.metrics import Metrics
 
 
 def safe_root(x: Array) -> Array:
@@ -29,3 +33,15 @@ def kernel_score(
         distance(errors[:, k:] - errors[:, :-k]).sum(axis=1) for k in range(1, members)
     )
     return skill - (1 - (1 - fairness) / members) / (members * (members - 1)) * pairs
+
+
+def weighted_crps(
+    task: Task,
+    variable_weights: Mapping[str, float],
+    predictions: Float[Array, "batch member lead channel latitude longitude"],
+    targets: Float[Array, "batch lead channel latitude longitude"],
+    fairness: float = 1.0,
+) -> tuple[Float[Array, ""], Metrics]:
+    """FGN's loss: the CRPS of whole states at each point, weighted as `weighted_mse` is."""
+    scores = kernel_score(scaled_errors(task, predictions, targets), fairness=fairness)
+    return sum_over_variables(task, variable_weights, area_mean(task, scores).mean(axis=1))

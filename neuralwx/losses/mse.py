@@ -20,6 +20,12 @@ def errors(
     return jnp.where(jnp.isnan(targets[:, None]), 0, predictions - targets[:, None])
 
 
+def scaled_errors(task: Task, predictions: Array, targets: Array) -> Array:
+    """`errors` in units of σ_Δ, or of σ for a field that is no input."""
+    scales = task.error_scales.astype(predictions.dtype)[:, None, None]
+    return errors(predictions, targets) / scales
+
+
 def area_mean(
     task: Task, fields: Float[Array, "*batch latitude longitude"]
 ) -> Float[Array, "*batch"]:
@@ -58,6 +64,5 @@ def weighted_mse(
     targets: Float[Array, "batch lead channel latitude longitude"],
 ) -> tuple[Float[Array, ""], Metrics]:
     """In units of σ_Δ, and averaged over examples, members and leads."""
-    scales = task.error_scales.astype(predictions.dtype)[:, None, None]
-    squares = area_mean(task, (errors(predictions, targets) / scales) ** 2)
+    squares = area_mean(task, scaled_errors(task, predictions, targets) ** 2)
     return sum_over_variables(task, variable_weights, squares.mean(axis=(1, 2)))

@@ -17,6 +17,8 @@ from neuralwx.models.simulator import Simulator
 
 # A run can name only these. Any other class has to be passed in.
 _BUILT_IN = {
+    "FGN": "neuralwx.models.fgn",
+    "GenCast": "neuralwx.models.gencast",
     "GraphCast": "neuralwx.models.graphcast",
     "NeuralGCM": "neuralwx.models.neuralgcm.model",
 }

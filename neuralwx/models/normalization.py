@@ -1,5 +1,7 @@
 """Between physical fields and the inputs and outputs of a network on grid nodes."""
 
+import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -10,6 +12,9 @@ from jaxtyping import Array, Float
 from neuralwx.data.channels import Channel
 from neuralwx.data.task import Task
 from neuralwx.layers.message_passing import Constant
+from neuralwx.models.simulator import Sampler
+
+_WINDOWS_FOR_MINIMA = 32
 
 
 class History(NamedTuple):
@@ -46,6 +51,31 @@ def input_labels(task: Task) -> list[tuple[Channel, int | None]]:
     ]
 
 
+def fill_name(channel: Channel) -> str:
+    """Among a task's constants: the value that a network reads where there is none."""
+    return f"fill/{channel}"
+
+
+def filled_with_minima(task: Task, sample: Sampler) -> Task:
+    """Fills each masked channel with its least value, as GenCast does sea temperature.
+
+    A patchy input gets the mask that the sampled windows share.
+    """
+    patchy = [c for c in task.input_channels if c.variable in task.patchy]
+    channels = list(dict.fromkeys([*patchy, *(c for c in task.input_channels if c in task.missing)]))
+    if not channels:
+        return task
+    positions = [task.channels.index(c) for c in channels]
+    windows = sample(task.step, _WINDOWS_FOR_MINIMA)
+    least = functools.reduce(np.fmin, (each.targets[0, positions] for each in windows))
+    fields = dict(zip(channels, least, strict=True))
+    minima = {fill_name(c): np.array(np.nanmin(x), float) for c, x in fields.items()}
+    masks = {c: np.isnan(fields[c]) for c in patchy if np.isnan(fields[c]).any()}
+    return dataclasses.replace(
+        task, constants={**minima, **task.constants}, missing={**masks, **task.missing}
+    )
+
+
 def neighbour_differences(
     fields: Float[Array, "frame channel latitude longitude"], reach: int
 ) -> list[Float[Array, "frame channel latitude longitude"]]:
@@ -63,7 +93,8 @@ def neighbour_differences(
 class ResidualNormalization(nnx.Module):
     """Inputs are (x − μ)/σ. An output y stands for x + σ_Δ·y, or μ + σ·y if x is no input.
 
-    Missing values enter as the mean, and stay missing in the prediction.
+    Missing values enter as the task's fill value, or else the mean. A prediction is
+    missing wherever a frame that the model needs is.
 
     Args:
       differences: give each older frame as its distance from the newest, over σ_Δ.
@@ -88,6 +119,9 @@ class ResidualNormalization(nnx.Module):
         )
         self.mean = column(task.means(task.channels))
         self.scale = column(task.scales(task.channels))
+        fills = [task.constants.get(fill_name(c), task.statistics[c].mean) for c in task.channels]
+        self.fill = column(np.array(fills))
+        self.optional_frames = task.optional_frames
         self.output_scale = column(task.output_scales)
         self.difference_scale = column(task.error_scales)
         self.forcing_mean = column(task.means(forcings))
@@ -104,7 +138,8 @@ class ResidualNormalization(nnx.Module):
     def inputs(
         self, history: History, forcings: Float[Array, "forcing latitude longitude"]
     ) -> Float[Array, "input latitude longitude"]:
-        frames = (history.frames - self.mean[...]) / self.scale[...]
+        frames = jnp.where(jnp.isnan(history.frames), self.fill[...], history.frames)
+        frames = (frames - self.mean[...]) / self.scale[...]
         changes = history.frames.at[:-1].subtract(history.frames[-1])
         changes /= self.difference_scale[...]
         if self.differences:
@@ -129,6 +164,17 @@ class ResidualNormalization(nnx.Module):
     def prediction(
         self, history: History, outputs: Float[Array, "channel latitude longitude"]
     ) -> Float[Array, "channel latitude longitude"]:
-        is_input = np.array(self.is_input)[:, None, None]
-        base = jnp.where(is_input, history.frames[-1], self.mean[...])
+        base = self._base(history)
         return base + self.output_scale[...] * outputs.astype(base.dtype)
+
+    def target(
+        self, history: History, frame: Float[Array, "channel latitude longitude"]
+    ) -> Float[Array, "channel latitude longitude"]:
+        """The outputs that would predict `frame`, and 0 where it is missing."""
+        outputs = (frame - self._base(history)) / self.difference_scale[...]
+        return jnp.where(jnp.isnan(outputs), 0, outputs)
+
+    def _base(self, history: History) -> Array:
+        is_missing = jnp.isnan(history.frames[self.optional_frames :]).any(axis=0)
+        newest = jnp.where(is_missing, jnp.nan, history.frames[-1])
+        return jnp.where(np.array(self.is_input)[:, None, None], newest, self.mean[...])

@@ -30,12 +30,14 @@ class Simulator(nnx.Module):
       stochastic: whether keys matter, so that members differ.
       tied_to_grid: whether its weights fit only the grid that they were trained on.
       state_channels: those of `state_fields`, if the state is not just the data.
+      parts: those that a stage may list in the model's attribute `rematerialize`.
     """
 
     Options: ClassVar[type[Any]]
     stochastic: bool = False
     tied_to_grid: ClassVar[bool] = False
     state_channels: tuple[Channel, ...] = ()
+    parts: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def calibrate(cls, options: Any, task: Task, sample: Sampler) -> Task:

@@ -75,6 +75,24 @@ def map_over(axis: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return mapped
 
 
+def on_each_device(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Hides the mesh from `function`, as a kernel that the compiler cannot split needs.
+
+    Under `map_over`, a device takes its own examples and members, one after another.
+    """
+    function = jax.custom_batching.sequential_vmap(function)
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.size <= 1 or not mesh.auto_axes:
+        return function
+    return jax.shard_map(
+        function,
+        in_specs=PartitionSpec(),
+        out_specs=PartitionSpec(),
+        axis_names=set(mesh.auto_axes),
+        check_vma=False,
+    )
+
+
 def _split_axes() -> list[str]:
     """Those that the compiler partitions over: not one that `shard_map` has taken."""
     mesh = jax.sharding.get_abstract_mesh()

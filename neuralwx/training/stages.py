@@ -1,7 +1,7 @@
 """What the trainer is given: sources, objectives, stages and an evaluation."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import optax
@@ -37,6 +37,7 @@ class Stage:
       steps: the number of updates.
       schedule: the learning rate, given the updates made so far in this stage.
       trainable: an NNX filter for the parameters that are updated.
+      attributes: set, for this stage, on each module of the model that has them.
     """
 
     steps: int
@@ -45,6 +46,7 @@ class Stage:
     optimizer: Optimizer
     schedule: optax.Schedule
     trainable: nnx.filterlib.Filter = ...
+    attributes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -41,13 +41,15 @@ def compile_update(
         key = jax.random.fold_in(jax.random.key(options.seed), clock.draw)
         keys = jax.random.split(jax.random.fold_in(key, clock.step), options.batch_size)
         learned = {name: state.weights[name] for name in trainable}
+        model = skeleton.bind(state.weights)
+        model.set_attributes(**stage.attributes, raise_if_not_found=False)
         (loss, metrics), gradients = loss_and_gradients(
             stage.objective,
             mesh,
             options.microbatch_size,
             learned,
             state.weights,
-            skeleton,
+            Skeleton.of(model),
             batch,
             keys,
         )

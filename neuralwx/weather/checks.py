@@ -9,8 +9,10 @@ from neuralwx.data.names import QUANTITIES
 from neuralwx.data.task import Task
 from neuralwx.errors import UserError
 from neuralwx.losses.terms import Term
+from neuralwx.models.gencast import GenCast
 from neuralwx.models.simulator import Simulator
 from neuralwx.training.state import weights_of
+from neuralwx.weather.denoising import DENOISING
 from neuralwx.weather.stages import NameFilter, Phase
 
 
@@ -21,14 +23,21 @@ def check_config(
     phases: Sequence[Phase],
     terms: Sequence[Term],
 ) -> None:
-    for name in ("members", "eval_members"):
-        if config[name] > 1 and not model.stochastic:
+    for name, members in _ensemble_sizes(config, phases).items():
+        if members > 1 and not model.stochastic:
             raise UserError(
                 f"This {type(model).__name__} is deterministic, so {name} must be 1."
             )
     _check_loss_weights(config, model, task)
     for term in terms:
         _check_term(config, model, task, term)
+    if config.loss == DENOISING:
+        _check_denoising(model, phases)
+    for part in {part for phase in phases for part in phase.rematerialize} - set(model.parts):
+        raise UserError(
+            f"rematerialize has {part!r}, but the parts of {type(model).__name__} are: "
+            f"{', '.join(model.parts) or 'none'}."
+        )
     for pattern in (phase.trainable for phase in phases):
         if not weights_of(model, NameFilter(pattern)):
             raise UserError(
@@ -37,19 +46,32 @@ def check_config(
             )
 
 
-def check_members(config: ConfigDict) -> None:
+def check_members(config: ConfigDict, phases: Sequence[Phase]) -> None:
     if min(config.members, config.eval_starts, config.final_eval_starts) < 1:
         raise UserError(
             "members, eval_starts and final_eval_starts must be at least 1."
         )
-    if config.eval_members < 0:
-        raise UserError("eval_members must be at least 0.")
-    for name in ("members", "eval_members"):
-        if config[name] % config.mesh.ensemble:
+    for name, members in _ensemble_sizes(config, phases).items():
+        if members < 0:
+            raise UserError(f"{name} must be at least 0.")
+        # A phase with one member leaves the ensemble axis idle.
+        if members % config.mesh.ensemble and (members > 1 or name in config):
             raise UserError(
                 f"mesh.ensemble is {config.mesh.ensemble}, which does not divide {name}, "
-                f"{config[name]}. {math.gcd(config[name], config.mesh.ensemble)} would."
+                f"{members}. {math.gcd(members, config.mesh.ensemble)} would."
             )
+
+
+def _ensemble_sizes(config: ConfigDict, phases: Sequence[Phase]) -> dict[str, int]:
+    own = {f"phases[{index}].members": x.members for index, x in enumerate(phases)}
+    return {"members": config.members, "eval_members": config.eval_members, **own}
+
+
+def _check_denoising(model: Simulator, phases: Sequence[Phase]) -> None:
+    if not isinstance(model, GenCast):
+        raise UserError(f"loss is {DENOISING}, but {type(model).__name__} is no diffusion model.")
+    if any(max(phase.rollout_steps) > 1 for phase in phases if not phase.loss):
+        raise UserError(f"The {DENOISING} loss is of one step, so rollout_steps must be 1.")
 
 
 def _check_loss_weights(config: ConfigDict, model: Simulator, task: Task) -> None:

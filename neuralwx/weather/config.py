@@ -32,7 +32,7 @@ def weather_config(model_class: type[Simulator], options: Any = None) -> ConfigD
     config.phases = (to_config(Phase()),)
     config.optimizer = to_config(OptimizerOptions())
     config.members = 1
-    config.loss = placeholder(object)  # a function, or a tuple of terms
+    config.loss = placeholder(object)  # a function, a tuple of terms, or "denoising"
     config.loss = weighted_mse
     config.loss_weights = ConfigDict()
 

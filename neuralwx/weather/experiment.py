@@ -21,9 +21,10 @@ from neuralwx.training.fit import fit
 from neuralwx.training.optimizers import OptimizerOptions
 from neuralwx.training.options import TrainingOptions
 from neuralwx.training.run_folder import MODEL, RunFolder
-from neuralwx.training.stages import Evaluation, Examples
+from neuralwx.training.stages import Evaluation, Examples, Objective
 from neuralwx.training.state import with_weights
 from neuralwx.weather.checks import check_config, check_members
+from neuralwx.weather.denoising import DENOISING, DenoisingObjective
 from neuralwx.weather.evaluation import (
     Period,
     evaluation_steps,
@@ -31,6 +32,7 @@ from neuralwx.weather.evaluation import (
     scored_channels,
 )
 from neuralwx.weather.objectives import Loss, RolloutObjective
+from neuralwx.weather.scores import Scores
 from neuralwx.weather.selection import (
     DataOptions,
     Split,
@@ -59,7 +61,7 @@ def _train(config: ConfigDict, folder: RunFolder) -> None:
     phases = [from_config(Phase, phase) for phase in config.phases]
     data_options = from_config(DataOptions, config.data)
     mesh = create_mesh(**config.mesh)
-    check_members(config)
+    check_members(config, phases)
     options.check_divides(mesh.shape["batch"])
 
     loss = _loss(config.loss)
@@ -72,19 +74,24 @@ def _train(config: ConfigDict, folder: RunFolder) -> None:
     )
     task = blueprint.task
     losses = [loss, *(_loss(phase.loss) for phase in phases if phase.loss)]
-    terms = [term for each in losses if not callable(each) for term in each]
+    terms = [term for each in losses if isinstance(each, tuple) for term in each]
     check_config(config, model, task, phases, terms)
     weights = {name: float(x) for name, x in config.loss_weights.items()}
 
-    def objective(phase: Phase) -> RolloutObjective:
+    def objective(loss: Any, members: int, scores: Scores | None = None) -> Objective:
+        if loss == DENOISING:
+            return DenoisingObjective(task, weights, members, scores)
+        return RolloutObjective(task, loss, weights, members, scores)
+
+    def training(phase: Phase) -> Objective:
         own = _loss(phase.loss) if phase.loss else loss
-        return RolloutObjective(task, own, weights, config.members, is_training=True)
+        return objective(own, phase.members or config.members)
 
     starts = window_starts(data_options, train_split)
     windows = functools.cache(
         functools.partial(training_windows, frames, task, train_split.times, starts)
     )
-    stages = plan_stages(phases, config.steps, optimizer, objective, windows)
+    stages = plan_stages(phases, config.steps, optimizer, training, windows)
 
     held_out_frames = frames_of(held_out_split, frames.channels, task.grid)
     periods = (
@@ -97,9 +104,7 @@ def _train(config: ConfigDict, folder: RunFolder) -> None:
         for count in (config.eval_starts, config.final_eval_starts)
     )
     members = config.eval_members or config.members
-    scoring = RolloutObjective(
-        task, loss, weights, members, scored_channels(task), steps
-    )
+    scoring = objective(loss, members, Scores(task, scored_channels(task), steps))
     evaluation = Evaluation(scoring, Examples(*periodic), Examples(*final))
 
     with folder.claim(model_files=blueprint.to_files() | {_TIMES: times.encode()}):
@@ -122,8 +127,8 @@ def _train(config: ConfigDict, folder: RunFolder) -> None:
         )
 
 
-def _loss(given: Any) -> Loss | tuple[Term, ...]:
-    return given if callable(given) else parse_terms(given)
+def _loss(given: Any) -> Loss | str | tuple[Term, ...]:
+    return given if callable(given) or given == DENOISING else parse_terms(given)
 
 
 def _check_same_times(folder: RunFolder, times: str) -> None:

@@ -11,16 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from neuralwx.data.channels import Channel
 from neuralwx.data.task import Task
-from neuralwx.data.times import HOUR, format_duration
+from neuralwx.data.times import HOUR
 from neuralwx.data.windows import Window
-from neuralwx.losses.ensemble import kernel_score
-from neuralwx.losses.mse import area_mean, errors
 from neuralwx.losses.terms import Comparison, Term
 from neuralwx.metrics import Mean, Metrics
 from neuralwx.models.simulator import Simulator, rollout, step_key
 from neuralwx.parallel.mesh import map_over
+from neuralwx.weather.scores import Scores
 
 # (task, variable weights, predictions, targets) → (loss, metrics), as `weighted_mse`.
 Loss = Callable[[Task, Mapping[str, float], Array, Array], tuple[Array, Metrics]]
@@ -72,9 +70,23 @@ def encoded_truth(
     return map_over("batch", example)(frames, forcings, keys)
 
 
+def without_some_frames(task: Task, batch: Window, keys: PRNGKeyArray) -> Window:
+    """Now and then blanks optional frames, so that the model learns to do without them."""
+
+    def example(frames: Any, key: PRNGKeyArray) -> Array:
+        draw = jax.random.uniform(step_key(key, 2**31 + 1))
+        absent = jnp.ceil(task.optional_frames * (1 - draw / _SHARE_WITHOUT_FRAMES))
+        is_absent = jnp.arange(len(frames)) < absent
+        return jnp.where(is_absent[:, None, None, None], jnp.nan, frames)
+
+    if not task.optional_frames:
+        return batch
+    return batch._replace(inputs=jax.vmap(example)(batch.inputs, keys))
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class RolloutObjective:
-    """The loss of a window, and verification scores at some channels and steps.
+    """The loss of a window and, in evaluation, its `scores`.
 
     Where the loss is a sum of terms and the model has a state space of its own, lead 0
     counts too, and so trains the way through the encoder and decoder.
@@ -84,17 +96,13 @@ class RolloutObjective:
     loss: Loss | tuple[Term, ...]
     variable_weights: Mapping[str, float]
     members: int = 1
-    scored_channels: tuple[Channel, ...] = ()
-    scored_steps: tuple[int, ...] = ()
-    is_training: bool = False
+    scores: Scores | None = None
 
     def __call__(
         self, model: Simulator, batch: Window, keys: PRNGKeyArray
     ) -> tuple[Array, Metrics]:
-        if self.is_training and self.task.optional_frames:
-            batch = batch._replace(
-                inputs=jax.vmap(self._drop_frames)(batch.inputs, keys)
-            )
+        if self.scores is None:
+            batch = without_some_frames(self.task, batch, keys)
         terms = () if callable(self.loss) else self.loss
         views = {"data": model.decode}
         if any(term.space == "model" for term in terms):
@@ -121,19 +129,9 @@ class RolloutObjective:
             loss, metrics = self._sum_terms(
                 terms, model, predictions, targets, from_start
             )
-        return loss, {
-            **metrics,
-            **self._scores(predictions["data"][:, :, from_start:], frames[:, 1:]),
-        }
-
-    def _drop_frames(self, frames: Any, key: PRNGKeyArray) -> Array:
-        """Now and then blanks the oldest, so that the model learns to do without them."""
-        draw = jax.random.uniform(step_key(key, 2**31 + 1))
-        absent = jnp.ceil(
-            self.task.optional_frames * (1 - draw / _SHARE_WITHOUT_FRAMES)
-        )
-        is_absent = jnp.arange(len(frames)) < absent
-        return jnp.where(is_absent[:, None, None, None], jnp.nan, frames)
+        if self.scores:
+            metrics = {**metrics, **self.scores(predictions["data"][:, :, from_start:], frames[:, 1:])}
+        return loss, metrics
 
     def _sum_terms(
         self,
@@ -161,34 +159,4 @@ class RolloutObjective:
         return jnp.asarray(loss), {
             name: Mean(examples * x, jnp.asarray(examples))
             for name, x in shares.items()
-        }
-
-    def _scores(self, predictions: Array, targets: Array) -> Metrics:
-        """RMSE and, of an ensemble, fair CRPS and the unbiased ratio of spread to skill."""
-        if not self.scored_steps:
-            return {}
-        leads = np.array(self.scored_steps)[:, None] - 1
-        channels = np.array([self.task.channels.index(c) for c in self.scored_channels])
-        targets = targets[:, leads, channels]
-        error = errors(predictions[:, :, leads, channels], targets)
-
-        def total(fields: Array) -> Array:
-            return area_mean(self.task, fields).sum(axis=0)
-
-        area = total(jnp.isfinite(targets).astype(targets.dtype))
-        squares = total(error.mean(axis=1) ** 2)
-        scores = {"rmse": Mean(squares, area, np.sqrt)}
-        if self.members > 1:
-            variance = total(error.var(axis=1, ddof=1))
-            scores["crps"] = Mean(total(kernel_score(error)), area)
-            scores["spread_skill"] = Mean(
-                variance, squares - variance / self.members, np.sqrt
-            )
-        return {
-            f"{name}/{channel}/{format_duration(step * self.task.step)}": Mean(
-                mean.total[i, j], mean.weight[i, j], mean.then
-            )
-            for name, mean in scores.items()
-            for j, channel in enumerate(self.scored_channels)
-            for i, step in enumerate(self.scored_steps)
         }

@@ -43,6 +43,7 @@ class DataOptions:
       stride: between windows, as a duration or a number of the data's steps.
       optional_frames: of the oldest input frames, those that a forecast can do without.
       output_only: variables that are predicted but not read.
+      patchy: variables that may be NaN at any point and time, such as a cyclone's radius.
       prescribed: variables that are read at every step but not predicted, if they are
         among those chosen.
       forcings: computed fields that the model is given.
@@ -62,6 +63,7 @@ class DataOptions:
     input_frames: int = 2
     optional_frames: int = 0
     output_only: tuple[str, ...] = ()
+    patchy: tuple[str, ...] = ()
     prescribed: tuple[str, ...] = ()
     forcings: tuple[str, ...] = (*DAY_PROGRESS, RADIATION, *YEAR_PROGRESS)
     mean_fields: bool = False

@@ -33,6 +33,9 @@ class Phase:
       warmup: the part of the phase over which the rate rises to its peak.
       trainable: a regular expression; only weights whose names have a match learn.
       loss: terms in place of the run's loss, as in `config.loss`.
+      members: in place of the run's, if not 0.
+      rematerialize: parts of the model that the backward pass computes again, to save
+        memory: of a graph model, "encoder", "processor" and "decoder".
     """
 
     share: float = 1.0
@@ -43,6 +46,8 @@ class Phase:
     warmup: float = 0.0
     trainable: str = ""
     loss: tuple[Any, ...] = ()
+    members: int = 0
+    rematerialize: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not self.rollout_steps or not all(
@@ -107,6 +112,7 @@ def plan_stages(
                         optimizer,
                         rates,
                         trainable,
+                        {"rematerialize": phase.rematerialize},
                     )
                 )
             done += part

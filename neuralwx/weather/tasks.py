@@ -40,6 +40,8 @@ def measure_task(options: DataOptions, train: Split, grid: Grid) -> tuple[Task, 
     step = choose_step(options, train)
     forcings = forcing_moments(sorted(set(options.forcings)))
     channels, prescribed, static_channels = choose_channels(options, train.data)
+    for name in set(options.patchy) - {c.variable for c in channels}:
+        raise UserError(f"data.patchy has {name}, which is not among the predicted variables.")
     frames = frames_of(train, channels + prescribed, grid)
     statistics = compute_statistics(
         frames, train.times[frames.has(train.times)], step, options.statistics_samples
@@ -62,7 +64,8 @@ def measure_task(options: DataOptions, train: Split, grid: Grid) -> tuple[Task, 
         | forcings
         | {c: field_moments(x) for c, x in static.items()},
         static=static,
-        missing=statistics.missing,
+        missing={c: x for c, x in statistics.missing.items() if c.variable not in options.patchy},
+        patchy=tuple(sorted(options.patchy)),
         output_only=tuple(sorted(options.output_only)),
         non_negative=_non_negative(channels),
         units={
