@@ -4,14 +4,22 @@ python -m benchmarks NAME [--json] [--rounds=15]
 """
 
 import argparse
+import functools
 import json
 
-from benchmarks import graphcast, neuralgcm
+from benchmarks import accelerator, gencast, graphcast, neuralgcm
 
 BENCHMARKS = {
     "graphcast-train": graphcast.train,
     "graphcast-forecast": graphcast.forecast,
+    "gencast-sample": gencast.sample,
+    "gencast-train": gencast.train,
+    "gencast-sample-wide": gencast.wide_sample,
+    "gencast-train-wide": gencast.wide_train,
+    "gencast-scaling": gencast.scaling,
     "neuralgcm-forecast": neuralgcm.forecast,
+    "accelerator": accelerator.run,
+    "accelerator-small": functools.partial(accelerator.run, small=True),
 }
 
 

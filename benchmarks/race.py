@@ -7,7 +7,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -41,11 +41,7 @@ def race(
     """`ratio` is the time of the peer's fastest setting over ours; None with no peer."""
     builders = {"ours": ours, **peers}
     with contextlib.ExitStack() as stack:
-        context = multiprocessing.get_context("spawn")
-        workers = {
-            name: stack.enter_context(ProcessPoolExecutor(1, context))
-            for name in builders
-        }
+        workers = {name: stack.enter_context(new_process()) for name in builders}
         starting = {
             name: workers[name].submit(_start, x) for name, x in builders.items()
         }
@@ -77,6 +73,22 @@ def race(
     return result
 
 
+class Trial(NamedTuple):
+    seconds: float
+    temporary_mib: int
+
+
+def trial(build: Builder) -> Trial:
+    """One warm call, with the machine to itself."""
+    with new_process() as worker:
+        _, memory = worker.submit(_start, build).result()
+        return Trial(round(worker.submit(_time).result(), 4), round(memory / 2**20))
+
+
+def new_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
 def peer_settings(name: str) -> dict[str, dict[str, str]]:
     """Compiler options to offer a JAX peer: none, each of ours, and all of them."""
     if jax.default_backend() != "cpu":
@@ -100,7 +112,6 @@ def _start(build: Builder) -> tuple[Mapping[str, np.ndarray], int]:
     global _side
     keep_freed_memory()
     _side = build()
-    _time()
     memory = (
         _side.compiled.memory_analysis().temp_size_in_bytes if _side.compiled else 0
     )

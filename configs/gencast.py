@@ -38,7 +38,9 @@ def get_config(size: str = "0.25deg") -> ConfigDict:
 
 def tiny() -> ConfigDict:
     """Seconds, for tests."""
-    options = GenCastOptions(mesh_refinements=1, width=16, layers=1, hops=2, heads=2, noise_levels=3)
+    options = GenCastOptions(
+        mesh_refinements=1, width=16, layers=1, hops=2, heads=2, noise_levels=3
+    )
     config = weather_config(GenCast, options)
     config.steps = 20
     config.batch_size = config.eval_members = 2

@@ -18,7 +18,10 @@ _MODEL = flags.DEFINE_string(
     required=True,
 )
 _STATS = flags.DEFINE_string(
-    "stats", None, "A published model's statistics: a folder, or FGN's JSON file.", flag_values=FLAGS
+    "stats",
+    None,
+    "A published model's statistics: a folder, or FGN's JSON file.",
+    flag_values=FLAGS,
 )
 _WEIGHTS = flags.DEFINE_enum(
     "weights",

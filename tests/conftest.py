@@ -11,8 +11,9 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 
-os.environ["JAX_PLATFORMS"] = "cpu"
-jax.config.update("jax_platforms", "cpu")
+if not os.environ.get("NEURALWX_TEST_ACCELERATOR"):
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 
 jaxtyping.install_import_hook(
@@ -76,6 +77,27 @@ def train():
         return Path(workdir)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def planned(train, tmp_path_factory):
+    """The model, stages and options that a config would be trained with."""
+
+    class Stopped(Exception):
+        pass
+
+    def stop(model, stages, evaluation, *, options, **rest):
+        raise Stopped(model, stages, options)
+
+    def plan(name, *overrides, workdir=None):
+        with (
+            mock.patch("neuralwx.weather.experiment.fit", stop),
+            pytest.raises(Stopped) as stopped,
+        ):
+            train(name, workdir or tmp_path_factory.mktemp("plan"), *overrides)
+        return stopped.value.args
+
+    return plan
 
 
 @pytest.fixture(scope="session")

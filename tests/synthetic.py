@@ -4,8 +4,10 @@ import numpy as np
 import xarray as xr
 
 from neuralwx.data.channels import Channel
+from neuralwx.data.names import QUANTITIES
 from neuralwx.data.task import Moments, Task
 from neuralwx.geometry.grids import Grid
+from neuralwx.training.state import weights_of
 
 HOUR = np.timedelta64(1, "h")
 START = np.datetime64("2020-01-01T00", "ns")
@@ -77,3 +79,41 @@ def atmosphere(times=60, grid="24x13", levels=(250, 500, 850), moist=True, hours
         data["sea_surface_temperature"] = ("time", *MAP), sea
         data["sea_ice_cover"] = ("time", *MAP), np.clip((276 - sea) / 4, 0, 1)
     return data.astype(np.float32)
+
+
+def public_store(path, config, hourly):
+    """Random numbers in WeatherBench 2's layout, for the variables of a preset."""
+    rng, times = np.random.default_rng(0), 192 if hourly else 32
+    sizes = {
+        "time": times,
+        "level": len(config.data.levels),
+        "latitude": 7,
+        "longitude": 12,
+    }
+    axes = {"upper_air": tuple(sizes), "surface": ("time", *MAP), "static": MAP}
+    data = xr.Dataset(
+        {
+            name: (dims, rng.random([sizes[dim] for dim in dims], np.float32))
+            for name in config.data.variables
+            for dims in [axes[QUANTITIES[name].kind]]
+        },
+        {
+            "time": START + np.arange(times) * HOUR * (1 if hourly else 6),
+            "level": list(config.data.levels),
+            "latitude": np.linspace(90, -90, 7, dtype=np.float32),
+            "longitude": np.arange(12, dtype=np.float32) * 30,
+        },
+    )
+    if hourly:
+        data = data.rename(total_precipitation_6hr="total_precipitation")
+    data.to_zarr(path, zarr_format=2)
+    return path
+
+
+def random_weights(model, size=0.1):
+    """Its own, moved at random, so that no branch starts at zero."""
+    rng = np.random.default_rng(0)
+    return {
+        name: (np.asarray(x) + size * rng.normal(size=x.shape)).astype(x.dtype)
+        for name, x in weights_of(model).items()
+    }

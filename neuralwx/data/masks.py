@@ -33,7 +33,9 @@ def apply_masks(
         if channel.variable in task.patchy:
             # Where the model reads it, a field with no values at all is still a hole.
             is_read = channel.variable not in task.output_only
-            expected = np.isnan(fields) & ~(is_read & np.isnan(fields).all((1, 2), keepdims=True))
+            expected = np.isnan(fields) & ~(
+                is_read & np.isnan(fields).all((1, 2), keepdims=True)
+            )
         usable = (np.isfinite(fields) | expected).all(axis=(1, 2))
         if hole is None and not usable.all():
             hole = int(np.argmin(usable)), channel

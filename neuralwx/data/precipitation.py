@@ -31,7 +31,9 @@ def with_precipitation_totals(data: xr.Dataset, variables: Iterable[str]) -> xr.
                 f"The data has {given[part]}, which is for {span}, but not every {every}, so "
                 f"{name} cannot be summed from it. Give data every {every}, or {name} itself."
             )
-        terms = functools.partial(_terms, times, np.arange(part - whole, 1, part) * HOUR)
+        terms = functools.partial(
+            _terms, times, np.arange(part - whole, 1, part) * HOUR
+        )
         data = data.assign({name: lazy.sums(data[given[part]].variable, "time", terms)})
     return data
 

@@ -38,7 +38,9 @@ def bisect(points: Float[np.ndarray, "node 3"], parts: int) -> list[np.ndarray]:
     return split(np.arange(len(points)), parts)
 
 
-def hop_tiles(mesh: TriangleMesh, hops: int, count: int, size: int, multiple: int) -> Tiles:
+def hop_tiles(
+    mesh: TriangleMesh, hops: int, count: int, size: int, multiple: int
+) -> Tiles:
     """`count` tiles of `size` queries, each of which reaches nodes up to `hops` edges away.
 
     The number of keys is rounded up to a `multiple`.
@@ -59,7 +61,9 @@ def _neighbour_table(mesh: TriangleMesh) -> Int[np.ndarray, "6 node"]:
     """The twelve nodes with five neighbours have themselves as the sixth."""
     senders, receivers = mesh.edges[np.argsort(mesh.edges[:, 1])].T
     table = np.tile(np.arange(len(mesh.vertices)), (6, 1))
-    table[np.arange(len(senders)) - np.searchsorted(receivers, receivers), receivers] = senders
+    table[
+        np.arange(len(senders)) - np.searchsorted(receivers, receivers), receivers
+    ] = senders
     return table
 
 

@@ -2,30 +2,25 @@
 
 import dataclasses
 import logging
-import math
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 import xarray as xr
-from jaxtyping import Float
-from tqdm.auto import tqdm
 
 from neuralwx.data.channels import Channel
 from neuralwx.data.frames import adopt_grid
 from neuralwx.data.opening import Paths, open_dataset
-from neuralwx.data.task import Task
 from neuralwx.data.times import count_steps, format_duration, parse_duration
 from neuralwx.errors import UserError
 from neuralwx.geometry.grids import Grid
+from neuralwx.inference.ensembles import run_ensemble
 from neuralwx.inference.initial_states import InitialStates
-from neuralwx.inference.stepper import Stepper, member_keys
+from neuralwx.inference.stepper import Stepper
 from neuralwx.models.blueprint import Blueprint
 from neuralwx.models.simulator import Simulator
-from neuralwx.training.state import (
-    with_weights,
-)
+from neuralwx.training.state import with_weights
 
 logger = logging.getLogger(__name__)
 
@@ -47,9 +42,10 @@ class Forecaster:
         self.blueprint = blueprint
         self.weights = dict(weights)
         # By (surface_pressure, fix_mean_pressure).
-        self._steppers: dict[tuple[bool, bool], Stepper] = {}
+        self._models: dict[tuple[bool, bool], Simulator] = {}
+        self._steppers: dict[tuple[Any, ...], Stepper] = {}
         if model is not None:
-            self._steppers[False, False] = Stepper(with_weights(model, weights))
+            self._models[False, False] = with_weights(model, weights)
 
     def __repr__(self) -> str:
         task = self.blueprint.task
@@ -71,6 +67,7 @@ class Forecaster:
         follow_forcings: bool = False,
         surface_pressure: bool = False,
         fix_mean_pressure: bool = False,
+        devices: Sequence[Any] | None = None,
     ) -> xr.Dataset:
         """Every model step up to `lead`, on the model's grid.
 
@@ -86,6 +83,8 @@ class Forecaster:
             goes on, as a climate run would. By default they stay as at the start.
           surface_pressure: add it to a NeuralGCM forecast.
           fix_mean_pressure: hold NeuralGCM's global mean surface pressure fixed.
+          devices: JAX's, to share the starts and members among; by default all of
+            this machine's.
 
         Returns:
           Fields on `time` (the start), `number` for two or more members,
@@ -106,25 +105,29 @@ class Forecaster:
         if task.prescribed:
             attributes["forcings"] = initial.describe_prescribed(leads[-1])
             logger.info(attributes["forcings"])
-        if variant not in self._steppers:
-            self._steppers[variant] = Stepper(
-                with_weights(blueprint.build(), self.weights)
-            )
-        stepper = self._steppers[variant]
-        stepper.check_members(members)
+        if variant not in self._models:
+            self._models[variant] = with_weights(blueprint.build(), self.weights)
+        members = _check_members(self._models[variant], members)
+        used = tuple(devices or jax.local_devices())[: len(initial.starts) * members]
+        if (variant, used) not in self._steppers:
+            self._steppers[variant, used] = Stepper(self._models[variant], used)
 
-        values = _run(stepper, task, initial, leads, kept, members or 1, seed)
+        stepper = self._steppers[variant, used]
+        values, failures = run_ensemble(
+            stepper, task, initial, leads, kept, members, seed
+        )
+        if failures:
+            attributes["failures"] = " ".join(failures)
         forecast = task.to_dataset(
             values, ("time", "number", "prediction_timedelta"), kept
         )
         forecast = forecast.assign_coords(
             time=initial.starts,
-            number=np.arange(members or 1),
+            number=np.arange(members),
             prediction_timedelta=leads.astype("timedelta64[ns]"),
         ).assign_attrs(attributes)
-        is_ensemble = members and members > 1
         return open_dataset(
-            forecast if is_ensemble else forecast.squeeze("number", drop=True)
+            forecast if members > 1 else forecast.squeeze("number", drop=True)
         )
 
     def _adapt(self, data: xr.Dataset) -> None:
@@ -152,49 +155,17 @@ class PublishedForecaster(Forecaster):
             old.grid.matches(new.grid)
             and all(np.array_equal(old.static[c], x) for c, x in new.static.items())
         ):
+            self._models.clear()
             self._steppers.clear()
         self.blueprint = dataclasses.replace(self.blueprint, task=new)
 
 
-def _run(
-    stepper: Stepper,
-    task: Task,
-    initial: InitialStates,
-    leads: np.ndarray,
-    kept: Sequence[Channel],
-    members: int,
-    seed: int,
-) -> Float[np.ndarray, "start member lead channel latitude longitude"]:
-    positions = [task.channels.index(c) for c in kept]
-    floor = np.array(
-        [0 if c.variable in task.non_negative else -np.inf for c in kept], "f4"
-    )
-    values = _allocate(
-        (len(initial.starts), members, len(leads), len(kept), *task.grid.shape)
-    )
-    total = len(values) * members * len(leads)
-    with tqdm(desc="Forecast", total=total, unit="step", delay=2, leave=False) as bar:
-        for index, time in enumerate(initial.starts):
-            frames = initial.read(time)
-            for member, key in enumerate(member_keys(seed, time, members)):
-                steps = stepper.run(frames, initial.forcings(time, leads), key)
-                for out, fields in zip(values[index, member], steps, strict=True):
-                    np.maximum(fields[positions], floor[:, None, None], out=out)
-                    bar.update()
-    for position, channel in enumerate(kept):
-        if channel in task.missing:
-            values[..., position, task.missing[channel]] = np.nan
-    return values
-
-
-def _allocate(shape: tuple[int, ...]) -> np.ndarray:
-    size, memory = (
-        4 * math.prod(shape),
-        os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
-    )
-    if size > 0.8 * memory:
+def _check_members(model: Simulator, members: int | None) -> int:
+    if members is not None and members < 1:
+        raise UserError("members must be at least 1.")
+    if (members or 1) > 1 and not model.stochastic:
         raise UserError(
-            f"This forecast would take {size / 1e9:.0f} GB, and the machine has "
-            f"{memory / 1e9:.0f} GB. Ask for fewer starts or members, or a shorter lead."
+            f"{type(model).__name__} is deterministic, so its members would all "
+            "be the same. Leave out members."
         )
-    return np.empty(shape, np.float32)
+    return members or 1

@@ -1,64 +1,86 @@
 """Running a simulator on arrays, one compiled step at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray, PyTree
+from jax.sharding import Mesh, PartitionSpec
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from neuralwx.errors import UserError
 from neuralwx.models.simulator import Simulator, rollout, step_key
 from neuralwx.parallel.compilation import jit
+from neuralwx.parallel.mesh import replicated
 from neuralwx.training.state import Skeleton, Weights, fill_cache, weights_of
 
 
-class Stepper:
-    """A model compiled for one step of one member.
+class Step(NamedTuple):
+    """The fields after a step, and the greatest magnitude in each."""
 
-    One program serves every lead and ensemble size, in the memory of a single member.
+    fields: Float[np.ndarray, "device channel latitude longitude"]
+    peaks: Float[np.ndarray, "device channel"]
+
+
+class Stepper:
+    """A model compiled for one step, with one member on each device.
+
+    One program serves every start, lead and ensemble size.
     """
 
-    def __init__(self, model: Simulator):
-        self._model = model
-        self._skeleton, self._weights = Skeleton.of(model), weights_of(model)
+    def __init__(self, model: Simulator, devices: Sequence[Any]):
+        mesh = Mesh(np.array(devices), ("member",))
+        self.size = mesh.size
+        parts = Skeleton.of(model), weights_of(model)
+        self._skeleton, self._weights = jax.device_put(parts, replicated(mesh))
         self._cached: Skeleton | None = None
         self._with_cache = jit(_with_cache)
-        self._encode, self._advance = jit(_encode), jit(_advance, donate_argnums=2)
-
-    def check_members(self, members: int | None) -> None:
-        if members is not None and members < 1:
-            raise UserError("members must be at least 1.")
-        if (members or 1) > 1 and not self._model.stochastic:
-            raise UserError(
-                f"{type(self._model).__name__} is deterministic, so its members would all "
-                "be the same. Leave out members."
-            )
+        self._encode = jit(_on_each(mesh, _encode))
+        self._advance = jit(_on_each(mesh, _advance), donate_argnums=1)
 
     def fill_cache(self) -> None:
         self._cached = self._with_cache(self._skeleton, self._weights)
 
     def run(
-        self, frames: np.ndarray, forcings: Iterator[np.ndarray], key: PRNGKeyArray
-    ) -> Iterator[np.ndarray]:
-        """Each step's fields. `forcings` gives the inputs', then each step's."""
+        self, frames: np.ndarray, forcings: Iterator[np.ndarray], keys: PRNGKeyArray
+    ) -> Iterator[Step]:
+        """Every array leads with the device. `forcings` gives the inputs', then each step's."""
         first = next(forcings)  # Unusable data says so before anything is compiled.
         if self._cached is None:
             self.fill_cache()
         model = self._cached, self._weights
-        state = self._encode(*model, frames, first, key)
+        state = self._encode(model, frames, first, keys)
         previous = None
         for done, forcing in enumerate(forcings):
-            state, fields = self._advance(*model, state, forcing, key, done)
-            if previous is not None:  # Fetched while the device works on the next.
-                yield np.asarray(previous)
-            previous = fields
-        yield np.asarray(previous)
+            state, step = self._advance(
+                model, state, forcing, keys, np.full(len(keys), done)
+            )
+            if previous is not None:  # Fetched while the devices work on the next.
+                yield Step(*jax.device_get(previous))
+            previous = step
+        yield Step(*jax.device_get(previous))
 
 
-def member_keys(seed: int, start: np.datetime64, members: int) -> PRNGKeyArray:
-    minutes = int(start.astype("datetime64[m]").astype(np.int64)) % 2**32
-    key = jax.random.fold_in(jax.random.key(seed), minutes)
-    return jax.vmap(jax.random.fold_in, (None, 0))(key, np.arange(members))
+def member_keys(seed: int, starts: np.ndarray, members: np.ndarray) -> PRNGKeyArray:
+    """A key for each pair of a start and a member's number."""
+    minutes = starts.astype("datetime64[m]").astype(np.int64).astype(np.uint32)
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), minutes)
+    return jax.vmap(jax.random.fold_in)(keys, members)
+
+
+def _on_each(mesh: Mesh, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    def local(model: tuple[Skeleton, Weights], arguments: PyTree) -> PyTree:
+        skeleton, weights = model
+        result = function(
+            skeleton.bind(weights), *jax.tree.map(lambda x: x[0], arguments)
+        )
+        return jax.tree.map(lambda x: x[None], result)
+
+    whole, split = PartitionSpec(), PartitionSpec("member")
+    mapped = jax.shard_map(
+        local, mesh=mesh, in_specs=(whole, split), out_specs=split, check_vma=False
+    )
+    return lambda model, *arguments: mapped(model, arguments)
 
 
 def _with_cache(skeleton: Skeleton, weights: Weights) -> Skeleton:
@@ -68,22 +90,13 @@ def _with_cache(skeleton: Skeleton, weights: Weights) -> Skeleton:
 
 
 def _encode(
-    skeleton: Skeleton,
-    weights: Weights,
-    frames: Array,
-    forcings: Array,
-    key: PRNGKeyArray,
+    model: Simulator, frames: Array, forcings: Array, key: PRNGKeyArray
 ) -> PyTree:
-    return skeleton.bind(weights).encode(frames, forcings, step_key(key, 0))
+    return model.encode(frames, forcings, step_key(key, 0))
 
 
 def _advance(
-    skeleton: Skeleton,
-    weights: Weights,
-    state: PyTree,
-    forcings: Array,
-    key: PRNGKeyArray,
-    done: Array,
-) -> tuple[PyTree, Array]:
-    state, fields = rollout(skeleton.bind(weights), state, forcings, key, done)
-    return state, fields[0]
+    model: Simulator, state: PyTree, forcings: Array, key: PRNGKeyArray, done: Array
+) -> tuple[PyTree, tuple[Array, Array]]:
+    state, (fields,) = rollout(model, state, forcings, key, done)
+    return state, (fields, jnp.nanmax(abs(fields), axis=(1, 2)))

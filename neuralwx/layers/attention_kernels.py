@@ -32,11 +32,16 @@ def choose_kernel(platform: str, queries: Array) -> Kernel:
 
 def plain(queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
     """With keys on the outer axis, along which a CPU reduces whole vectors at a time."""
-    options = {"precision": precision_for(queries), "preferred_element_type": widen(queries).dtype}
+    options = {
+        "precision": precision_for(queries),
+        "preferred_element_type": widen(queries).dtype,
+    }
     logits = jnp.einsum("thkf,thqf->thkq", keys, queries, **options)
     logits = jnp.where(mask[:, None], logits, _MASKED)
     weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(axis=2, keepdims=True)))
-    totals = jnp.einsum("thkq,thkf->thqf", weights.astype(values.dtype), values, **options)
+    totals = jnp.einsum(
+        "thkq,thkf->thqf", weights.astype(values.dtype), values, **options
+    )
     return (totals / weights.sum(axis=2)[..., None]).astype(queries.dtype)
 
 
@@ -53,9 +58,13 @@ def tpu_flash(queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries
     from jax.experimental.pallas.ops.tpu import flash_attention
 
     names = flash_attention.BlockSizes.__dataclass_fields__
-    sizes = flash_attention.BlockSizes(**dict.fromkeys(names, FUSED_BLOCK) | {"block_b": 1})
+    sizes = flash_attention.BlockSizes(
+        **dict.fromkeys(names, FUSED_BLOCK) | {"block_b": 1}
+    )
     bias = jnp.where(_for_each_head(mask, queries), 0, _MASKED).astype(queries.dtype)
-    return flash_attention.flash_attention(queries, keys, values, bias, block_sizes=sizes)
+    return flash_attention.flash_attention(
+        queries, keys, values, bias, block_sizes=sizes
+    )
 
 
 def _for_each_head(mask: Mask, queries: Queries) -> Bool[Array, "tile head query key"]:

@@ -23,19 +23,32 @@ class _Bridge(nnx.Module):
     """One round of message passing on edges whose features never change."""
 
     def __init__(
-        self, edges: Edges, width: int, edge_width: int, mlp: dict[str, Any], **interaction: Any
+        self,
+        edges: Edges,
+        width: int,
+        edge_width: int,
+        mlp: dict[str, Any],
+        **interaction: Any,
     ):
         self.edges = edges
         self.edge_embedder = MLP([edges.features.shape[-1]], edge_width, **mlp)
-        self.interaction = Interaction(width, edge_width=edge_width, **interaction, **mlp)
+        self.interaction = Interaction(
+            width, edge_width=edge_width, **interaction, **mlp
+        )
         self.is_conditional = bool(mlp["condition_width"])
 
     def _embed_edges(self, dtype: DTypeLike) -> Float[Array, "edge _"]:
-        latents = self.edge_embedder.standardized(self.edges.features[...].astype(dtype))
+        latents = self.edge_embedder.standardized(
+            self.edges.features[...].astype(dtype)
+        )
         return latents if self.is_conditional else self._project(latents, None)
 
-    def _send(self, embedded: Array, senders: Array, receivers: Array, condition: Condition) -> Array:
-        projected = self._project(embedded, condition) if self.is_conditional else embedded
+    def _send(
+        self, embedded: Array, senders: Array, receivers: Array, condition: Condition
+    ) -> Array:
+        projected = (
+            self._project(embedded, condition) if self.is_conditional else embedded
+        )
         return self.interaction(self.edges, projected, senders, receivers, condition)[0]
 
     def _project(self, standardized: Array, condition: Condition) -> Array:
@@ -77,8 +90,16 @@ class Encoder(_Bridge):
         self.global_width = global_width
 
     def embed(self, dtype: DTypeLike) -> Embedding:
-        edges, features = self._embed_edges(dtype), self.mesh_features[...].astype(dtype)
-        return edges, features if self.global_width else self.mesh_embedder.standardized(features)
+        edges, features = (
+            self._embed_edges(dtype),
+            self.mesh_features[...].astype(dtype),
+        )
+        return (
+            edges,
+            features
+            if self.global_width
+            else self.mesh_embedder.standardized(features),
+        )
 
     def __call__(
         self,
@@ -104,10 +125,17 @@ class Decoder(_Bridge):
     """Sends the mesh back to the grid and reads off the output."""
 
     def __init__(
-        self, edges: Edges, width: int, edge_width: int, output_width: int, mlp: dict[str, Any]
+        self,
+        edges: Edges,
+        width: int,
+        edge_width: int,
+        output_width: int,
+        mlp: dict[str, Any],
     ):
         super().__init__(edges, width, edge_width, mlp)
-        self.output_mlp = MLP([width], width, output_width=output_width, layer_norm=False, **mlp)
+        self.output_mlp = MLP(
+            [width], width, output_width=output_width, layer_norm=False, **mlp
+        )
 
     def embed(self, dtype: DTypeLike) -> Embedding:
         return (self._embed_edges(dtype),)

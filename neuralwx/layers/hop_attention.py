@@ -33,14 +33,20 @@ class HopAttention(nnx.Module):
 
     def __init__(self, mesh: TriangleMesh, hops: int):
         self.platform = jax.default_backend()
-        size, multiple, most = _CPU_LAYOUT if self.platform == "cpu" else _ACCELERATOR_LAYOUT
+        size, multiple, most = (
+            _CPU_LAYOUT if self.platform == "cpu" else _ACCELERATOR_LAYOUT
+        )
         needed = math.ceil(len(mesh.vertices) / size)
         rounds = math.ceil(needed / most)
-        tiles = hop_tiles(mesh, hops, rounds * math.ceil(needed / rounds), size, multiple)
+        tiles = hop_tiles(
+            mesh, hops, rounds * math.ceil(needed / rounds), size, multiple
+        )
         self.queries, self.keys, self.mask = (
             Constant(jnp.asarray(x.reshape(rounds, -1, *x.shape[1:]))) for x in tiles
         )
-        self.slots = Constant(jnp.asarray(np.unique(tiles.queries, return_index=True)[1]))
+        self.slots = Constant(
+            jnp.asarray(np.unique(tiles.queries, return_index=True)[1])
+        )
 
     def __call__(self, queries: Heads, keys: Heads, values: Heads) -> Heads:
         nodes, heads, features = queries.shape
@@ -58,11 +64,17 @@ Pair = tuple[Array, ...]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(kernel: Kernel, queries: Array, sources: Pair, nodes: Array, mask: Array) -> Array:
-    return on_each_device(functools.partial(_forward, kernel))(queries, sources, nodes, mask)
+def _attend(
+    kernel: Kernel, queries: Array, sources: Pair, nodes: Array, mask: Array
+) -> Array:
+    return on_each_device(functools.partial(_forward, kernel))(
+        queries, sources, nodes, mask
+    )
 
 
-def _forward(kernel: Kernel, queries: Array, sources: Pair, nodes: Array, mask: Array) -> Array:
+def _forward(
+    kernel: Kernel, queries: Array, sources: Pair, nodes: Array, mask: Array
+) -> Array:
     def tiles(inputs: tuple[Array, Array, Array]) -> Array:
         queries, nodes, mask = inputs
         rows = _rows(nodes, queries, sources)
@@ -72,7 +84,12 @@ def _forward(kernel: Kernel, queries: Array, sources: Pair, nodes: Array, mask: 
 
 
 def _backward(
-    kernel: Kernel, cotangents: Array, queries: Array, sources: Pair, nodes: Array, mask: Array
+    kernel: Kernel,
+    cotangents: Array,
+    queries: Array,
+    sources: Pair,
+    nodes: Array,
+    mask: Array,
 ) -> tuple[Array, Pair]:
     """Differentiating the loop itself would add up a whole mesh of zeros for each tile."""
 
@@ -83,7 +100,9 @@ def _backward(
         _, pull_back = jax.vjp(lambda *x: kernel(*x, mask), queries, *gathered)
         of_queries, *of_gathered = pull_back(cotangents)
         totals = tuple(
-            total.at[rows].add(widen(x), mode="promise_in_bounds", wrap_negative_indices=False)
+            total.at[rows].add(
+                widen(x), mode="promise_in_bounds", wrap_negative_indices=False
+            )
             for total, x in zip(totals, of_gathered, strict=True)
         )
         return totals, of_queries

@@ -67,7 +67,9 @@ class Edges(nnx.Module):
 
 
 def gather(
-    nodes: Float[Array, "node width"], indices: Int[Array, " *edge"], is_sorted: bool = False
+    nodes: Float[Array, "node width"],
+    indices: Int[Array, " *edge"],
+    is_sorted: bool = False,
 ) -> Float[Array, "*edge width"]:
     # Widened because the gradient of a gather is a sum.
     rows = widen(nodes).at[indices]
@@ -117,9 +119,13 @@ class Interaction(nnx.Module):
         condition: Condition = None,
     ) -> tuple[Float[Array, "receiver width"], Float[Array, "edge width"]]:
         """The updated receivers, and the messages μ."""
-        projected = projected_edges + edges.from_senders(self.edge_mlp.project(1, senders))
+        projected = projected_edges + edges.from_senders(
+            self.edge_mlp.project(1, senders)
+        )
         if self.reads_receivers:
             projected += edges.from_receivers(self.edge_mlp.project(2, receivers))
         messages = self.edge_mlp.finish(projected, condition)
         total = edges.sum_to_receivers(messages) / self.divisor
-        return receivers + self.node_mlp(receivers, total, condition=condition), messages
+        return receivers + self.node_mlp(
+            receivers, total, condition=condition
+        ), messages

@@ -38,7 +38,9 @@ class MLP(nnx.Module):
             [initial_kernel(width, n, width, rngs) for n in widths[1:]]
         )
         self.biases = nnx.List([nnx.Param(jnp.zeros(n)) for n in widths])
-        self.norm = LayerNorm(widths[-1], condition_width, rngs=rngs) if layer_norm else None
+        self.norm = (
+            LayerNorm(widths[-1], condition_width, rngs=rngs) if layer_norm else None
+        )
 
     def __call__(
         self, *inputs: Float[Array, "*#batch _"], condition: Condition = None
@@ -59,7 +61,9 @@ class MLP(nnx.Module):
         affine = self.norm.affine(condition) if self.norm else (1, 0)
         return keeping_products(self._finish)(projected, *affine)
 
-    def standardized(self, x: Float[Array, "*batch input"]) -> Float[Array, "*batch output"]:
+    def standardized(
+        self, x: Float[Array, "*batch input"]
+    ) -> Float[Array, "*batch output"]:
         """The output before its scale and offset, which no condition changes."""
         return keeping_products(self._finish)(self.project(0, x), 1, 0)
 

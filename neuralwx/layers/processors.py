@@ -27,7 +27,13 @@ class MessagePassing(nnx.Module):
     """Rounds of message passing, each with its own weights (Lam et al. 2023)."""
 
     def __init__(
-        self, edges: Edges, width: int, layers: int, *, hidden_layers: int, rngs: nnx.Rngs
+        self,
+        edges: Edges,
+        width: int,
+        layers: int,
+        *,
+        hidden_layers: int,
+        rngs: nnx.Rngs,
     ):
         mlp: dict[str, Any] = {"hidden_layers": hidden_layers, "rngs": rngs}
         self.edges = edges
@@ -38,7 +44,9 @@ class MessagePassing(nnx.Module):
         latents = self.edge_embedder(self.edges.features[...].astype(dtype))
         return latents, self.layers[0].project_edges(latents)
 
-    def __call__(self, embedding: Embedding, mesh: Mesh, condition: None, wrap: Wrap) -> Mesh:
+    def __call__(
+        self, embedding: Embedding, mesh: Mesh, condition: None, wrap: Wrap
+    ) -> Mesh:
         latents, first = embedding
 
         def step(index: int, latents: Array, mesh: Array) -> tuple[Array, Array]:
@@ -70,7 +78,9 @@ class MeshTransformer(nnx.Module):
         self.attention = attention
         self.layers = nnx.List(
             [
-                TransformerLayer(width, heads, feed_forward_width, depth=layers, **shared)
+                TransformerLayer(
+                    width, heads, feed_forward_width, depth=layers, **shared
+                )
                 for _ in range(layers)
             ]
         )
@@ -79,7 +89,9 @@ class MeshTransformer(nnx.Module):
     def embed(self, dtype: DTypeLike) -> Embedding:
         return ()
 
-    def __call__(self, embedding: Embedding, mesh: Mesh, condition: Condition, wrap: Wrap) -> Mesh:
+    def __call__(
+        self, embedding: Embedding, mesh: Mesh, condition: Condition, wrap: Wrap
+    ) -> Mesh:
         for layer in self.layers:
             mesh = wrap(functools.partial(layer, self.attention))(mesh, condition)
         return self.norm(mesh, condition)

@@ -24,21 +24,32 @@ class SphericalNoise(nnx.Module):
         self.longitudes = len(grid.longitude)
         degrees = self.longitudes // 2
         # Over [−1, 1] these have unit norm. The inverse FFT counts an order m > 0 twice.
-        gains = np.tile(np.sqrt(1 / (degrees * (2 * np.arange(degrees) + 1))), (degrees, 1))
+        gains = np.tile(
+            np.sqrt(1 / (degrees * (2 * np.arange(degrees) + 1))), (degrees, 1)
+        )
         gains[0] *= np.sqrt(2)
         sines = np.sin(np.deg2rad(grid.latitude))
         dtype = jax.dtypes.canonicalize_dtype(float)
         table = np.empty((degrees, len(sines), degrees), dtype)
         for first in range(0, len(sines), _ROWS_AT_ONCE):
             rows = slice(first, first + _ROWS_AT_ONCE)
-            table[:, rows] = associated_legendre.evaluate(degrees, degrees, sines[rows]) * gains[:, None]
+            table[:, rows] = (
+                associated_legendre.evaluate(degrees, degrees, sines[rows])
+                * gains[:, None]
+            )
         # As a literal in a program it would take gigabytes at 0.25°.
         self.legendre = Constant(jnp.asarray(table))
 
-    def __call__(self, key: PRNGKeyArray, fields: int) -> Float[Array, "field latitude longitude"]:
+    def __call__(
+        self, key: PRNGKeyArray, fields: int
+    ) -> Float[Array, "field latitude longitude"]:
         legendre = self.legendre[...]
         orders, _, degrees = legendre.shape
         draws = jax.random.normal(key, (orders, degrees, 2, fields), legendre.dtype)
         draws = draws.at[0, :, 1].set(0)  # Order 0 has no sine.
-        real, imaginary = jnp.einsum("myl,mlpf->pfym", legendre, draws, precision="highest")
-        return jnp.fft.irfft(jax.lax.complex(real, imaginary), self.longitudes, norm="forward")
+        real, imaginary = jnp.einsum(
+            "myl,mlpf->pfym", legendre, draws, precision="highest"
+        )
+        return jnp.fft.irfft(
+            jax.lax.complex(real, imaginary), self.longitudes, norm="forward"
+        )

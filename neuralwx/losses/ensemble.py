@@ -9,6 +9,8 @@ from neuralwx.data.task import Task
 from neuralwx.losses.mse import area_mean, scaled_errors, sum_over_variables
 from neuralwx.metrics import Metrics
 
+_ANCHOR_WEIGHT = 0.3
+
 
 def safe_root(x: Array) -> Array:
     """√x, with a gradient of 0 rather than infinity at 0."""
@@ -44,4 +46,23 @@ def weighted_crps(
 ) -> tuple[Float[Array, ""], Metrics]:
     """FGN's loss: the CRPS of whole states at each point, weighted as `weighted_mse` is."""
     scores = kernel_score(scaled_errors(task, predictions, targets), fairness=fairness)
-    return sum_over_variables(task, variable_weights, area_mean(task, scores).mean(axis=1))
+    return sum_over_variables(
+        task, variable_weights, area_mean(task, scores).mean(axis=1)
+    )
+
+
+def anchored_crps(
+    task: Task,
+    variable_weights: Mapping[str, float],
+    predictions: Float[Array, "batch member lead channel latitude longitude"],
+    targets: Float[Array, "batch lead channel latitude longitude"],
+) -> tuple[Float[Array, ""], Metrics]:
+    """`weighted_crps`, plus some of the fair CRPS of each field's global mean.
+
+    Scores at single points cannot tell weather from a shift of the whole field, and a
+    shift is the spread that a small model finds first.
+    """
+    loss, metrics = weighted_crps(task, variable_weights, predictions, targets)
+    scores = kernel_score(area_mean(task, scaled_errors(task, predictions, targets)))
+    anchor, _ = sum_over_variables(task, variable_weights, scores.mean(axis=1))
+    return loss + _ANCHOR_WEIGHT * anchor, metrics

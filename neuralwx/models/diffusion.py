@@ -70,7 +70,9 @@ class DiffusionOptions:
 
     def __post_init__(self) -> None:
         for prefix in ("", "training_"):
-            least, most, rho = (getattr(self, prefix + x) for x in ("min_noise", "max_noise", "rho"))
+            least, most, rho = (
+                getattr(self, prefix + x) for x in ("min_noise", "max_noise", "rho")
+            )
             if not (0 < least <= most < math.inf and rho > 0):
                 raise UserError(
                     f"model.{prefix}min_noise must be from above 0 to model.{prefix}max_noise, "
@@ -101,7 +103,9 @@ def sample(
 ) -> Array:
     """DPM-Solver++ 2S (Lu et al. 2022) with churn, as one loop that holds the network once."""
 
-    def call(state: tuple[Array, Array], inputs: tuple[Any, PRNGKeyArray]) -> tuple[Any, None]:
+    def call(
+        state: tuple[Array, Array], inputs: tuple[Any, PRNGKeyArray]
+    ) -> tuple[Any, None]:
         (z, x), (each, key) = state, inputs
         x = jax.lax.cond(each.churn > 0, lambda: x + each.churn * noise(key), lambda: x)
         z = jnp.where(each.begins, x, z)
@@ -119,7 +123,9 @@ def _calls(options: DiffusionOptions) -> list[_Call]:
     calls, levels = [], options.levels
     gamma = min(options.churn / options.noise_levels, math.sqrt(2) - 1)
     for level, following in zip(levels, [*levels[1:], 0.0], strict=True):
-        churns = options.churn_min_noise <= level <= (options.churn_max_noise or math.inf)
+        churns = (
+            options.churn_min_noise <= level <= (options.churn_max_noise or math.inf)
+        )
         raised = level * (1 + gamma * churns)
         churn = options.churn_inflation * math.sqrt(raised**2 - level**2)
         middle = math.sqrt(raised * following)

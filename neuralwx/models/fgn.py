@@ -44,7 +44,11 @@ class FGNOptions(GraphOptions):
 def global_rows(task: Task) -> list[int]:
     """The inputs that are the same at every point."""
     labels = input_labels(task)
-    return [row for row, (channel, _) in enumerate(labels) if channel.variable in YEAR_PROGRESS]
+    return [
+        row
+        for row, (channel, _) in enumerate(labels)
+        if channel.variable in YEAR_PROGRESS
+    ]
 
 
 class FGN(GraphModel):
@@ -53,7 +57,9 @@ class FGN(GraphModel):
     Options = FGNOptions
     stochastic = True
 
-    def __init__(self, options: FGNOptions, task: Task, *, dtype: DTypeLike, rngs: nnx.Rngs):
+    def __init__(
+        self, options: FGNOptions, task: Task, *, dtype: DTypeLike, rngs: nnx.Rngs
+    ):
         width = options.noise_width
         super().__init__(
             options,
@@ -66,15 +72,24 @@ class FGN(GraphModel):
             encoder_reads_receivers=False,
         )
         self.noise_kernel = initial_kernel(width, width, width, rngs)
-        self.is_probability = tuple(c.variable in options.probabilities for c in task.channels)
+        self.is_probability = tuple(
+            c.variable in options.probabilities for c in task.channels
+        )
 
     @classmethod
     def calibrate(cls, options: FGNOptions, task: Task, sample: Sampler) -> Task:
         for name in set(options.probabilities) - set(task.output_only):
-            raise UserError(f"model.probabilities has {name}, which is not in data.output_only.")
+            raise UserError(
+                f"model.probabilities has {name}, which is not in data.output_only."
+            )
         unscaled = [c for c in task.channels if c.variable in options.probabilities]
-        statistics = {**task.statistics, **dict.fromkeys(unscaled, Moments(0.0, 1.0, 0.0))}
-        return filled_with_minima(dataclasses.replace(task, statistics=statistics), sample)
+        statistics = {
+            **task.statistics,
+            **dict.fromkeys(unscaled, Moments(0.0, 1.0, 0.0)),
+        }
+        return filled_with_minima(
+            dataclasses.replace(task, statistics=statistics), sample
+        )
 
     def noise(self, key: PRNGKeyArray) -> Float[Array, " noise"]:
         return jax.random.normal(key, self.noise_kernel.shape[:1])
@@ -84,4 +99,6 @@ class FGN(GraphModel):
         if not any(self.is_probability):
             return outputs
         is_probability = np.array(self.is_probability)[:, None, None]
-        return jnp.where(is_probability, jax.nn.sigmoid(outputs + _PROBABILITY_SHIFT), outputs)
+        return jnp.where(
+            is_probability, jax.nn.sigmoid(outputs + _PROBABILITY_SHIFT), outputs
+        )

@@ -38,7 +38,9 @@ class GenCastOptions(diffusion.DiffusionOptions, GraphOptions):
         diffusion.DiffusionOptions.__post_init__(self)
         self.check_positive("level_frequencies", "level_period")
         if min(self.level_widths, default=0) < 1:
-            raise UserError("model.level_widths must be positive numbers, such as 32,16.")
+            raise UserError(
+                "model.level_widths must be positive numbers, such as 32,16."
+            )
 
 
 class LevelEncoder(nnx.Module):
@@ -48,13 +50,19 @@ class LevelEncoder(nnx.Module):
         self.frequencies, self.period = options.level_frequencies, options.level_period
         shapes = list(itertools.pairwise([2 * self.frequencies, *options.level_widths]))
         draw = jax.nn.initializers.he_uniform()
-        self.kernels = nnx.List([nnx.Param(draw(rngs.params(), shape)) for shape in shapes])
+        self.kernels = nnx.List(
+            [nnx.Param(draw(rngs.params(), shape)) for shape in shapes]
+        )
         self.biases = nnx.List([nnx.Param(jnp.zeros(n)) for n in options.level_widths])
 
     def __call__(self, level: Float[Array, ""]) -> Float[Array, " condition"]:
-        angles = jnp.log(level) * (2 * math.pi / self.period * np.arange(1, self.frequencies + 1))
+        angles = jnp.log(level) * (
+            2 * math.pi / self.period * np.arange(1, self.frequencies + 1)
+        )
         x = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)])
-        for index, (kernel, bias) in enumerate(zip(self.kernels, self.biases, strict=True)):
+        for index, (kernel, bias) in enumerate(
+            zip(self.kernels, self.biases, strict=True)
+        ):
             x = matmul(jax.nn.gelu(x) if index else x, kernel[...]) + bias[...]
         return x
 
@@ -65,7 +73,9 @@ class GenCast(GraphModel):
     Options = GenCastOptions
     stochastic = True
 
-    def __init__(self, options: GenCastOptions, task: Task, *, dtype: DTypeLike, rngs: nnx.Rngs):
+    def __init__(
+        self, options: GenCastOptions, task: Task, *, dtype: DTypeLike, rngs: nnx.Rngs
+    ):
         self.options, self.channels = options, len(task.channels)
         super().__init__(
             options,

@@ -124,16 +124,24 @@ class GraphModel(Simulator):
         to_mesh = graphs.radius_edges(grid, mesh, radius)
         to_grid = graphs.nearest_face_edges(meshes[-1], grid)
         if not len(to_mesh):
-            raise UserError("No grid point is within model.radius_fraction of a mesh node.")
+            raise UserError(
+                "No grid point is within model.radius_fraction of a mesh node."
+            )
 
         self.dtype = jnp.dtype(dtype)
         self.normalization = ResidualNormalization(
             task, differences=options.input_differences, neighbours=options.neighbours
         )
-        self.positions = Constant(jnp.asarray(grid.features.T.reshape(3, *task.grid.shape)))
+        self.positions = Constant(
+            jnp.asarray(grid.features.T.reshape(3, *task.grid.shape))
+        )
         self.global_rows = tuple(global_rows)
         widths = options.width, edge_width or options.width
-        mlp = {"hidden_layers": options.hidden_layers, "condition_width": condition_width, "rngs": rngs}
+        mlp = {
+            "hidden_layers": options.hidden_layers,
+            "condition_width": condition_width,
+            "rngs": rngs,
+        }
         self.encoder = Encoder(
             Edges(to_mesh, scaled_features(to_mesh, grid, mesh), len(mesh.latitude)),
             jnp.asarray(mesh.features),
@@ -147,7 +155,10 @@ class GraphModel(Simulator):
         self.processor = self.create_processor(options, meshes, condition_width, rngs)
         features = scaled_features(to_grid, mesh, grid, options.decoder_edge_scale)
         self.decoder = Decoder(
-            Edges(to_grid, features, len(grid.latitude)), *widths, len(task.channels), mlp
+            Edges(to_grid, features, len(grid.latitude)),
+            *widths,
+            len(task.channels),
+            mlp,
         )
         if options.start_from_persistence:
             self.decoder.output_mlp.kernels[-1][...] *= 0
@@ -157,7 +168,11 @@ class GraphModel(Simulator):
         self.random_longitude = options.random_longitude
 
     def create_processor(
-        self, options: Any, meshes: list[TriangleMesh], condition_width: int, rngs: nnx.Rngs
+        self,
+        options: Any,
+        meshes: list[TriangleMesh],
+        condition_width: int,
+        rngs: nnx.Rngs,
     ) -> Any:
         return MeshTransformer(
             HopAttention(meshes[-1], options.hops),
@@ -172,7 +187,9 @@ class GraphModel(Simulator):
     def fill_cache(self) -> None:
         """A part that is rematerialised keeps nothing, not even its embedding."""
         kept = [name for name in self.parts if name not in self.rematerialize]
-        self.cache = nnx.Cache({name: getattr(self, name).embed(self.dtype) for name in kept})
+        self.cache = nnx.Cache(
+            {name: getattr(self, name).embed(self.dtype) for name in kept}
+        )
 
     def encode(self, frames: Array, forcings: Array, key: PRNGKeyArray) -> History:
         return self.normalization.encode(frames, forcings)
@@ -207,20 +224,28 @@ class GraphModel(Simulator):
         everywhere = inputs[rows, 0, 0].astype(self.dtype) if len(rows) else None
 
         def call(condition: Condition = None, second: Fields | None = None) -> Fields:
-            projected = fixed if second is None else fixed + project(1, turned(second, 1))
+            projected = (
+                fixed if second is None else fixed + project(1, turned(second, 1))
+            )
             grid, mesh = self._run("encoder", projected, everywhere, condition)
-            mesh = self.processor(self._embedding("processor"), mesh, condition, self._wrap("processor"))
+            mesh = self.processor(
+                self._embedding("processor"), mesh, condition, self._wrap("processor")
+            )
             outputs = self._run("decoder", grid, mesh, condition)
             return turned(outputs.T.reshape(-1, *inputs.shape[1:]), -1)
 
         return call
 
     def _run(self, part: str, *arguments: Any) -> Any:
-        run = self._wrap(part)(lambda *x: getattr(self, part)(self._embedding(part), *x))
+        run = self._wrap(part)(
+            lambda *x: getattr(self, part)(self._embedding(part), *x)
+        )
         return run(*arguments)
 
     def _wrap(self, part: str) -> Wrap:
-        return jax.checkpoint if part in self.rematerialize else lambda function: function
+        return (
+            jax.checkpoint if part in self.rematerialize else lambda function: function
+        )
 
     def _embedding(self, part: str) -> Embedding:
         cached = {} if self.cache is None else self.cache.get_value()
@@ -228,7 +253,10 @@ class GraphModel(Simulator):
 
 
 def scaled_features(
-    pairs: np.ndarray, senders: graphs.Nodes, receivers: graphs.Nodes, length: float = 0.0
+    pairs: np.ndarray,
+    senders: graphs.Nodes,
+    receivers: graphs.Nodes,
+    length: float = 0.0,
 ) -> Float[np.ndarray, "edge 4"]:
     """Over `length`, or else over the longest edge."""
     features = graphs.edge_features(pairs, senders, receivers)

@@ -12,7 +12,13 @@ from neuralwx.geometry.graphs import Nodes
 from neuralwx.geometry.icosahedron import TriangleMesh
 from neuralwx.layers.message_passing import Edges
 from neuralwx.layers.processors import MessagePassing
-from neuralwx.models.graph_model import Fields, GraphModel, GraphOptions, Network, scaled_features
+from neuralwx.models.graph_model import (
+    Fields,
+    GraphModel,
+    GraphOptions,
+    Network,
+    scaled_features,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +41,9 @@ class GraphCastOptions(GraphOptions):
                 f"model.processor is {self.processor!r}. Use message_passing or transformer."
             )
         for name in ("hops", "heads", "feed_forward_width"):
-            if not self.has_transformer and getattr(self, name) != getattr(GraphOptions, name):
+            if not self.has_transformer and getattr(self, name) != getattr(
+                GraphOptions, name
+            ):
                 raise UserError(f"model.{name} needs model.processor=transformer.")
 
     @property
@@ -47,16 +55,24 @@ class GraphCast(GraphModel):
     Options = GraphCastOptions
 
     def create_processor(
-        self, options: Any, meshes: list[TriangleMesh], condition_width: int, rngs: nnx.Rngs
+        self,
+        options: Any,
+        meshes: list[TriangleMesh],
+        condition_width: int,
+        rngs: nnx.Rngs,
     ) -> Any:
         if options.has_transformer:
             return super().create_processor(options, meshes, condition_width, rngs)
         nodes = Nodes.of_mesh(meshes[-1])
-        pairs = np.concatenate([x.edges for x in (meshes if options.multimesh else meshes[-1:])])
+        pairs = np.concatenate(
+            [x.edges for x in (meshes if options.multimesh else meshes[-1:])]
+        )
         features = scaled_features(pairs, nodes, nodes)
         if options.log_edge_lengths:
             features[:, 1:] /= features[:, :1]
-            features[:, 0] = np.log2(features[:, 0]) + options.multimesh * options.mesh_refinements
+            features[:, 0] = (
+                np.log2(features[:, 0]) + options.multimesh * options.mesh_refinements
+            )
         return MessagePassing(
             Edges(pairs, features, len(nodes.latitude)),
             options.width,

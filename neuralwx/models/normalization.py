@@ -62,7 +62,9 @@ def filled_with_minima(task: Task, sample: Sampler) -> Task:
     A patchy input gets the mask that the sampled windows share.
     """
     patchy = [c for c in task.input_channels if c.variable in task.patchy]
-    channels = list(dict.fromkeys([*patchy, *(c for c in task.input_channels if c in task.missing)]))
+    channels = list(
+        dict.fromkeys([*patchy, *(c for c in task.input_channels if c in task.missing)])
+    )
     if not channels:
         return task
     positions = [task.channels.index(c) for c in channels]
@@ -119,7 +121,10 @@ class ResidualNormalization(nnx.Module):
         )
         self.mean = column(task.means(task.channels))
         self.scale = column(task.scales(task.channels))
-        fills = [task.constants.get(fill_name(c), task.statistics[c].mean) for c in task.channels]
+        fills = [
+            task.constants.get(fill_name(c), task.statistics[c].mean)
+            for c in task.channels
+        ]
         self.fill = column(np.array(fills))
         self.optional_frames = task.optional_frames
         self.output_scale = column(task.output_scales)

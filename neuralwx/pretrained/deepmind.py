@@ -47,7 +47,9 @@ class Table(NamedTuple):
     def __call__(self, channel: Channel) -> float:
         try:
             values = self.values[channel.variable]
-            return float(values if channel.level is None else values.sel(level=channel.level))
+            return float(
+                values if channel.level is None else values.sel(level=channel.level)
+            )
         except KeyError:
             raise UserError(
                 f"{self.source} has no {channel}. Use this model's own statistics."
@@ -69,7 +71,12 @@ def listed(arrays: Arrays, name: str) -> list[Any]:
 
 
 def stored_task(arrays: Arrays) -> dict[str, Any]:
-    lists = "input_variables", "target_variables", "forcing_variables", "pressure_levels"
+    lists = (
+        "input_variables",
+        "target_variables",
+        "forcing_variables",
+        "pressure_levels",
+    )
     return {name: listed(arrays, f"task_config:{name}") for name in lists} | {
         "input_duration": str(arrays["task_config:input_duration"])
     }
@@ -79,16 +86,22 @@ def usual_spacing(options: GraphOptions) -> float:
     return _SPACINGS.get((options.mesh_refinements, options.width), 0.0)
 
 
-def read_tables(weights: Path, stats: Path | None, names: Collection[str]) -> list[Table]:
+def read_tables(
+    weights: Path, stats: Path | None, names: Collection[str]
+) -> list[Table]:
     # DeepMind's bucket has the folders params and stats side by side.
     nearby = [weights.parent / "stats", weights.absolute().parent.parent / "stats"]
     for folder in [stats] if stats else nearby:
         paths = [folder / f"{name}.nc" for name in names]
         if all(path.is_file() for path in paths):
             try:
-                return [Table(xr.load_dataset(x, engine="netcdf4"), str(x)) for x in paths]
+                return [
+                    Table(xr.load_dataset(x, engine="netcdf4"), str(x)) for x in paths
+                ]
             except (OSError, ValueError) as error:
-                raise UserError(f"Cannot read the statistics in {folder}: {error}.") from error
+                raise UserError(
+                    f"Cannot read the statistics in {folder}: {error}."
+                ) from error
     raise UserError(
         f"{weights.name} needs its statistics. Give the folder that holds "
         f"{', '.join(f'{name}.nc' for name in names)} as --stats (in training, --config.init_stats)."
@@ -105,13 +118,17 @@ def create_task(
         return ordered(
             Channel(name, level)
             for name in names
-            for level in (levels if name in means and "level" in means[name].dims else [None])
+            for level in (
+                levels if name in means and "level" in means[name].dims else [None]
+            )
         )
 
     def moments(channel: Channel) -> Moments:
         # Only fields that are both read and predicted have differences.
         is_stepped = channel.variable in inputs & targets
-        return Moments(mean(channel), std(channel), differences(channel) if is_stepped else 0.0)
+        return Moments(
+            mean(channel), std(channel), differences(channel) if is_stepped else 0.0
+        )
 
     inputs, targets, forcings = (
         set(stored[f"{kind}_variables"]) for kind in ("input", "target", "forcing")
@@ -123,13 +140,20 @@ def create_task(
     return Task(
         grid=grid,
         step=step,
-        input_frames=int(parse_duration(stored["input_duration"], "input_duration") // step),
+        input_frames=int(
+            parse_duration(stored["input_duration"], "input_duration") // step
+        ),
         channels=channels(targets),
         forcings=tuple(sorted(forcings)),
         statistics={c: moments(c) for c in channels(inputs | targets | forcings)},
-        static={c: np.full(grid.shape, np.nan) for c in channels(inputs - targets - forcings)},
+        static={
+            c: np.full(grid.shape, np.nan)
+            for c in channels(inputs - targets - forcings)
+        },
         output_only=tuple(sorted(targets - inputs)),
         units={
-            name: units for name in targets & QUANTITIES.keys() if (units := QUANTITIES[name].units)
+            name: units
+            for name in targets & QUANTITIES.keys()
+            if (units := QUANTITIES[name].units)
         },
     )

@@ -24,6 +24,9 @@ def read_fiddle(path: Path) -> Any:
             case {"name": "list" | "tuple"}:
                 return [plain(item) for _, item in node["items"]]
         # A key looks like Attr(name='task') or Key(key='kwargs').
-        return {re.sub(r"^\w+\(\w+='|'\)$", "", key): plain(item) for key, item in node["items"]}
+        return {
+            re.sub(r"^\w+\(\w+='|'\)$", "", key): plain(item)
+            for key, item in node["items"]
+        }
 
     return plain(stored["root"])

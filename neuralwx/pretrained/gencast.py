@@ -45,13 +45,21 @@ _OPTIONS = {
 }
 
 
-def read_gencast(arrays: deepmind.Arrays, path: Path, stats: Path | None) -> deepmind.Published:
+def read_gencast(
+    arrays: deepmind.Arrays, path: Path, stats: Path | None
+) -> deepmind.Published:
     if not arrays["noise_encoder_config:apply_log_first"]:
-        raise UserError(f"{path} does not take the log of the noise level, as GenCast does.")
+        raise UserError(
+            f"{path} does not take the log of the noise level, as GenCast does."
+        )
     options = _options(arrays)
     spacing = deepmind.usual_spacing(options)
-    *tables, minima = deepmind.read_tables(path, stats, (*deepmind.TABLES, "min_by_level"))
-    task = deepmind.create_task(deepmind.stored_task(arrays), 12 * HOUR, tables, spacing)
+    *tables, minima = deepmind.read_tables(
+        path, stats, (*deepmind.TABLES, "min_by_level")
+    )
+    task = deepmind.create_task(
+        deepmind.stored_task(arrays), 12 * HOUR, tables, spacing
+    )
     if _SEA_TEMPERATURE in task.input_channels:
         task = filling(task, _SEA_TEMPERATURE, minima)
     weights = convert_weights(arrays, options, task)
@@ -67,7 +75,9 @@ def filling(task: Task, channel: Channel, table: deepmind.Table) -> Task:
     )
 
 
-def convert_weights(arrays: deepmind.Arrays, options: GenCastOptions, task: Task) -> Weights:
+def convert_weights(
+    arrays: deepmind.Arrays, options: GenCastOptions, task: Task
+) -> Weights:
     weights = graph_networks(arrays, options, task, noisy=task.channels)
     weights |= transformer(arrays, "mesh_transformer/~/transformer", options.layers)
     for index in range(len(options.level_widths)):
@@ -78,11 +88,17 @@ def convert_weights(arrays: deepmind.Arrays, options: GenCastOptions, task: Task
 
 
 def _options(arrays: deepmind.Arrays) -> GenCastOptions:
-    options: dict[str, Any] = {name: arrays[key].item() for name, key in _OPTIONS.items()}
+    options: dict[str, Any] = {
+        name: arrays[key].item() for name, key in _OPTIONS.items()
+    }
     if options["churn_max_noise"] == math.inf:
         options["churn_max_noise"] = 0.0
     return GenCastOptions(
         **options,
-        message_divisor=float(arrays.get(f"{_NETWORK}:grid2mesh_aggregate_normalization") or 1),
-        level_widths=tuple(deepmind.listed(arrays, "noise_encoder_config:output_sizes")),
+        message_divisor=float(
+            arrays.get(f"{_NETWORK}:grid2mesh_aggregate_normalization") or 1
+        ),
+        level_widths=tuple(
+            deepmind.listed(arrays, "noise_encoder_config:output_sizes")
+        ),
     )

@@ -22,5 +22,7 @@ def read_graph_model(path: Path, stats: Path | None) -> deepmind.Published:
             try:
                 return read(arrays, path, stats)
             except KeyError as error:
-                raise UserError(f"{path} is not a whole {name} checkpoint: it has no {error}.") from error
+                raise UserError(
+                    f"{path} is not a whole {name} checkpoint: it has no {error}."
+                ) from error
     raise UserError(f"{path} is not a checkpoint of GraphCast, GenCast or FGN.")

@@ -35,10 +35,17 @@ _TRANSFORMER_LAYER = {
 
 
 def mlp(
-    ours: str, inputs: Sequence[np.ndarray], kernels: Sequence[np.ndarray], biases: Sequence[np.ndarray]
+    ours: str,
+    inputs: Sequence[np.ndarray],
+    kernels: Sequence[np.ndarray],
+    biases: Sequence[np.ndarray],
 ) -> Weights:
     groups = {"input_kernels": inputs, "kernels": kernels, "biases": biases}
-    return {f"{ours}/{name}/{i}": x for name, each in groups.items() for i, x in enumerate(each)}
+    return {
+        f"{ours}/{name}/{i}": x
+        for name, each in groups.items()
+        for i, x in enumerate(each)
+    }
 
 
 def conditional_norm(arrays: Arrays, ours: str, theirs: str) -> Weights:
@@ -52,7 +59,9 @@ def conditional_norm(arrays: Arrays, ours: str, theirs: str) -> Weights:
 
 
 def transformer(arrays: Arrays, theirs: str, layers: int) -> Weights:
-    weights = conditional_norm(arrays, "processor/norm", f"{theirs}/transformer_final_norm_conditioning")
+    weights = conditional_norm(
+        arrays, "processor/norm", f"{theirs}/transformer_final_norm_conditioning"
+    )
     for index in range(layers):
         ours, block = f"processor/layers/{index}", f"block_{index:02}"
         norm = f"{theirs}/{block}/{block}_norm_conditioning"
@@ -74,22 +83,33 @@ def graph_networks(
     weights: Weights = {}
     for ours, network, block in (*_ENCODER_AND_DECODER, *processor):
         theirs = f"{network}/~_networks_builder/{block}"
-        layers = [f"params:{theirs}_mlp/~/linear_{i}" for i in range(options.hidden_layers + 1)]
+        layers = [
+            f"params:{theirs}_mlp/~/linear_{i}"
+            for i in range(options.hidden_layers + 1)
+        ]
         first, *kernels = (arrays[f"{name}:w"] for name in layers)
         if ours == "encoder/grid_embedder":
             inputs = [first[rows] for rows in _input_rows(task, noisy) if rows]
         elif ours == "encoder/mesh_embedder":  # The other rows meet only zeros.
             inputs = [first[-_POSITION_FEATURES:]]
         else:
-            inputs = [first] if ours.endswith("embedder") else np.split(first, len(first) // options.width)
+            inputs = (
+                [first]
+                if ours.endswith("embedder")
+                else np.split(first, len(first) // options.width)
+            )
         weights |= mlp(ours, inputs, kernels, [arrays[f"{name}:b"] for name in layers])
         if ours == "decoder/output_mlp":
             continue
         if noisy:
-            weights |= conditional_norm(arrays, f"{ours}/norm", f"{theirs}_norm_conditioning")
+            weights |= conditional_norm(
+                arrays, f"{ours}/norm", f"{theirs}_norm_conditioning"
+            )
         else:
             for leaf in ("scale", "offset"):
-                weights[f"{ours}/norm/{leaf}"] = arrays[f"params:{theirs}_layer_norm:{leaf}"]
+                weights[f"{ours}/norm/{leaf}"] = arrays[
+                    f"params:{theirs}_layer_norm:{leaf}"
+                ]
     return weights
 
 
@@ -101,7 +121,15 @@ def _input_rows(task: Task, noisy: Sequence[Channel]) -> Iterator[list[int]]:
     fixed, second = input_labels(task), [(c, task.input_frames) for c in noisy]
     theirs = sorted(
         [*fixed, *second],
-        key=lambda x: (x[1] == task.input_frames, x[0].variable, x[1] or 0, x[0].level or 0),
+        key=lambda x: (
+            x[1] == task.input_frames,
+            x[0].variable,
+            x[1] or 0,
+            x[0].level or 0,
+        ),
     )
-    yield [*map(theirs.index, fixed), *range(len(theirs), len(theirs) + _POSITION_FEATURES)]
+    yield [
+        *map(theirs.index, fixed),
+        *range(len(theirs), len(theirs) + _POSITION_FEATURES),
+    ]
     yield [*map(theirs.index, second)]

@@ -33,7 +33,9 @@ def check_config(
         _check_term(config, model, task, term)
     if config.loss == DENOISING:
         _check_denoising(model, phases)
-    for part in {part for phase in phases for part in phase.rematerialize} - set(model.parts):
+    for part in {part for phase in phases for part in phase.rematerialize} - set(
+        model.parts
+    ):
         raise UserError(
             f"rematerialize has {part!r}, but the parts of {type(model).__name__} are: "
             f"{', '.join(model.parts) or 'none'}."
@@ -69,9 +71,13 @@ def _ensemble_sizes(config: ConfigDict, phases: Sequence[Phase]) -> dict[str, in
 
 def _check_denoising(model: Simulator, phases: Sequence[Phase]) -> None:
     if not isinstance(model, GenCast):
-        raise UserError(f"loss is {DENOISING}, but {type(model).__name__} is no diffusion model.")
+        raise UserError(
+            f"loss is {DENOISING}, but {type(model).__name__} is no diffusion model."
+        )
     if any(max(phase.rollout_steps) > 1 for phase in phases if not phase.loss):
-        raise UserError(f"The {DENOISING} loss is of one step, so rollout_steps must be 1.")
+        raise UserError(
+            f"The {DENOISING} loss is of one step, so rollout_steps must be 1."
+        )
 
 
 def _check_loss_weights(config: ConfigDict, model: Simulator, task: Task) -> None:

@@ -24,6 +24,7 @@ def weather_config(model_class: type[Simulator], options: Any = None) -> ConfigD
     config.precision = "float32"
     config.init_from = ""
     config.init_stats = ""
+    config.init_changes = ()
     config.data = to_config(DataOptions())
     config.data.stride = placeholder(object)  # a duration or a count
     config.mesh = ConfigDict({"ensemble": 1, "z": 1, "x": 1, "y": 1})

@@ -14,7 +14,7 @@ from neuralwx.losses.denoising import denoising_loss
 from neuralwx.metrics import Metrics
 from neuralwx.models.gencast import GenCast
 from neuralwx.parallel.mesh import map_over
-from neuralwx.weather.objectives import trajectories, without_some_frames
+from neuralwx.weather.rollouts import trajectories, without_some_frames
 from neuralwx.weather.scores import Scores
 
 # As `config.loss`, this chooses the objective.
@@ -30,7 +30,9 @@ class DenoisingObjective:
     members: int = 1
     scores: Scores | None = None
 
-    def __call__(self, model: GenCast, batch: Window, keys: PRNGKeyArray) -> tuple[Array, Metrics]:
+    def __call__(
+        self, model: GenCast, batch: Window, keys: PRNGKeyArray
+    ) -> tuple[Array, Metrics]:
         def member(window: Window, key: PRNGKeyArray) -> tuple[Array, Array]:
             level_key, noise_key, key = jax.random.split(key, 3)
             past, future = jnp.split(window.forcings, [len(window.inputs)])
@@ -49,6 +51,8 @@ class DenoisingObjective:
         errors, levels = map_over("batch", example)(batch, keys)
         loss, metrics = denoising_loss(self.task, self.variable_weights, errors, levels)
         if self.scores:
-            forecasts = trajectories(model, batch, keys, self.members, model.decode, False)
+            forecasts = trajectories(
+                model, batch, keys, self.members, model.decode, False
+            )
             metrics = {**metrics, **self.scores(forecasts, jnp.asarray(batch.targets))}
         return loss, metrics

@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -100,6 +101,7 @@ def report(
     starts: np.ndarray,
     steps: int,
     members: int,
+    devices: Sequence[Any],
 ) -> None:
     """Forecasts from the held-out starts, scores that, and writes the run's report."""
     task = model.blueprint.task
@@ -112,6 +114,7 @@ def report(
         lead=steps * task.step,
         members=members,
         channels=channels,
+        devices=devices,
     )
     period = train.period if held_out.data is train.data else None
     scores = score(forecast, held_out.data, climatology_period=period)

@@ -1,5 +1,6 @@
 """A weather run, from its config to its report."""
 
+import dataclasses
 import functools
 import logging
 from typing import Any
@@ -13,7 +14,6 @@ from neuralwx.data.task import Task
 from neuralwx.errors import UserError
 from neuralwx.inference.forecaster import Forecaster
 from neuralwx.inference.loading import load
-from neuralwx.losses.terms import Term, parse_terms
 from neuralwx.models.blueprint import Blueprint, check_precision
 from neuralwx.models.simulator import Simulator
 from neuralwx.parallel.mesh import create_mesh
@@ -24,14 +24,13 @@ from neuralwx.training.run_folder import MODEL, RunFolder
 from neuralwx.training.stages import Evaluation, Examples, Objective
 from neuralwx.training.state import with_weights
 from neuralwx.weather.checks import check_config, check_members
-from neuralwx.weather.denoising import DENOISING, DenoisingObjective
 from neuralwx.weather.evaluation import (
     Period,
     evaluation_steps,
     report,
     scored_channels,
 )
-from neuralwx.weather.objectives import Loss, RolloutObjective
+from neuralwx.weather.objectives import create_objective, terms_of
 from neuralwx.weather.scores import Scores
 from neuralwx.weather.selection import (
     DataOptions,
@@ -64,7 +63,8 @@ def _train(config: ConfigDict, folder: RunFolder) -> None:
     check_members(config, phases)
     options.check_divides(mesh.shape["batch"])
 
-    loss = _loss(config.loss)
+    losses = [config.loss, *(phase.loss for phase in phases if phase.loss)]
+    terms = [term for loss in losses for term in terms_of(loss)]
 
     train_split, held_out_split = open_splits(data_options)
     times = f"training on {train_split} and holding out {held_out_split}"
@@ -73,19 +73,12 @@ def _train(config: ConfigDict, folder: RunFolder) -> None:
         config, folder, data_options, train_split
     )
     task = blueprint.task
-    losses = [loss, *(_loss(phase.loss) for phase in phases if phase.loss)]
-    terms = [term for each in losses if isinstance(each, tuple) for term in each]
     check_config(config, model, task, phases, terms)
     weights = {name: float(x) for name, x in config.loss_weights.items()}
 
-    def objective(loss: Any, members: int, scores: Scores | None = None) -> Objective:
-        if loss == DENOISING:
-            return DenoisingObjective(task, weights, members, scores)
-        return RolloutObjective(task, loss, weights, members, scores)
-
     def training(phase: Phase) -> Objective:
-        own = _loss(phase.loss) if phase.loss else loss
-        return objective(own, phase.members or config.members)
+        loss, members = phase.loss or config.loss, phase.members or config.members
+        return create_objective(task, loss, weights, members)
 
     starts = window_starts(data_options, train_split)
     windows = functools.cache(
@@ -104,7 +97,9 @@ def _train(config: ConfigDict, folder: RunFolder) -> None:
         for count in (config.eval_starts, config.final_eval_starts)
     )
     members = config.eval_members or config.members
-    scoring = objective(loss, members, Scores(task, scored_channels(task), steps))
+    scoring = create_objective(
+        task, config.loss, weights, members, Scores(task, scored_channels(task), steps)
+    )
     evaluation = Evaluation(scoring, Examples(*periodic), Examples(*final))
 
     with folder.claim(model_files=blueprint.to_files() | {_TIMES: times.encode()}):
@@ -124,11 +119,8 @@ def _train(config: ConfigDict, folder: RunFolder) -> None:
             periods[1].without_holes(final[1].starts),
             steps[-1],
             members,
+            mesh.local_devices,
         )
-
-
-def _loss(given: Any) -> Loss | str | tuple[Term, ...]:
-    return given if callable(given) or given == DENOISING else parse_terms(given)
 
 
 def _check_same_times(folder: RunFolder, times: str) -> None:
@@ -139,6 +131,14 @@ def _check_same_times(folder: RunFolder, times: str) -> None:
             f"The data now gives {times}, but the run in {folder.path} began with "
             f"{path.read_text()}. Restore the files, or start a new run with init_from."
         )
+
+
+def _with_changes(options: Any, config: ConfigDict) -> Any:
+    """A trained model's options, but for the config's of those in `init_changes`."""
+    for name in set(config.init_changes) - set(config.model):
+        raise UserError(f"init_changes has {name}, which is no field of config.model.")
+    changes = {name: config.model[name] for name in config.init_changes}
+    return dataclasses.replace(options, **changes)
 
 
 def _starting_model(
@@ -168,6 +168,7 @@ def _starting_model(
                 f"init_from holds a {model_class.__name__}, but this config trains a "
                 f"{config.model_class.__name__}."
             )
+        model_options = _with_changes(model_options, config)
         task = inherit_task(source.blueprint, options, split)
         model_class.check_mesh(model_options, task.grid, dict(config.mesh))
         frames = frames_for(task)

@@ -41,7 +41,9 @@ def measure_task(options: DataOptions, train: Split, grid: Grid) -> tuple[Task, 
     forcings = forcing_moments(sorted(set(options.forcings)))
     channels, prescribed, static_channels = choose_channels(options, train.data)
     for name in set(options.patchy) - {c.variable for c in channels}:
-        raise UserError(f"data.patchy has {name}, which is not among the predicted variables.")
+        raise UserError(
+            f"data.patchy has {name}, which is not among the predicted variables."
+        )
     frames = frames_of(train, channels + prescribed, grid)
     statistics = compute_statistics(
         frames, train.times[frames.has(train.times)], step, options.statistics_samples
@@ -64,7 +66,11 @@ def measure_task(options: DataOptions, train: Split, grid: Grid) -> tuple[Task, 
         | forcings
         | {c: field_moments(x) for c, x in static.items()},
         static=static,
-        missing={c: x for c, x in statistics.missing.items() if c.variable not in options.patchy},
+        missing={
+            c: x
+            for c, x in statistics.missing.items()
+            if c.variable not in options.patchy
+        },
         patchy=tuple(sorted(options.patchy)),
         output_only=tuple(sorted(options.output_only)),
         non_negative=_non_negative(channels),

@@ -45,7 +45,8 @@ def test_two_frames_are_enough_and_short_forecasts_are_prefixes(model):
 
 
 def test_starts_together_equal_starts_alone_with_no_new_compilation(model, caplog):
-    together = model.forecast(DATA, start="2020-01-02T00/2020-01-03T00/12h", lead="12h")
+    starts, one = "2020-01-02T00/2020-01-03T00/12h", jax.devices()[:1]
+    together = model.forecast(DATA, start=starts, lead="12h", devices=one)
     assert together.sizes["time"] == 3
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
         for start in together["time"].values:

@@ -16,7 +16,7 @@ def plain_mlp(mlp, *inputs):
     for kernel, bias in zip(mlp.kernels, mlp.biases[1:], strict=True):
         x = jax.nn.silu(x) @ kernel[...] + bias[...]
     x = (x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, keepdims=True) + 1e-5)
-    return x * mlp.scale[...] + mlp.offset[...]
+    return x * mlp.norm.scale[...] + mlp.norm.offset[...]
 
 
 def plain(layer, edges, latents, senders, receivers):

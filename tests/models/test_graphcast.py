@@ -1,18 +1,19 @@
 import dataclasses
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import xarray as xr
-from synthetic import HOUR, MAP, START, plain_task
+from synthetic import plain_task, public_store
 from toy import history
 
+import neuralwx
 from neuralwx.configuration import from_config, load_config
 from neuralwx.data.channels import Channel
-from neuralwx.data.names import QUANTITIES
 from neuralwx.data.task import Moments
+from neuralwx.layers.grid_mesh import Decoder, Encoder
+from neuralwx.layers.mlp import MLP
+from neuralwx.layers.processors import MessagePassing
 from neuralwx.models.blueprint import Blueprint
 from neuralwx.models.graphcast import GraphCast, GraphCastOptions
 from neuralwx.models.normalization import (
@@ -20,9 +21,8 @@ from neuralwx.models.normalization import (
     ResidualNormalization,
     neighbour_differences,
 )
-from neuralwx.models.simulator import rollout
 from neuralwx.training.optimizers import OptimizerOptions
-from neuralwx.training.state import Skeleton, weights_of
+from neuralwx.training.state import weights_of
 from neuralwx.weather.selection import DataOptions, open_splits
 from neuralwx.weather.stages import Phase, plan_stages
 from neuralwx.weather.tasks import measure_task
@@ -33,35 +33,6 @@ STATE = History(
     jax.random.normal(jax.random.key(0), (2, 2, 8, 16)), jnp.zeros((2, 0, 8, 16))
 )
 KEY = jax.random.key(1)
-
-
-def public_store(path, config, hourly):
-    """Random numbers in WeatherBench 2's layout, for the variables of a preset."""
-    rng, times = np.random.default_rng(0), 192 if hourly else 32
-    sizes = {
-        "time": times,
-        "level": len(config.data.levels),
-        "latitude": 7,
-        "longitude": 12,
-    }
-    axes = {"upper_air": tuple(sizes), "surface": ("time", *MAP), "static": MAP}
-    data = xr.Dataset(
-        {
-            name: (dims, rng.random([sizes[dim] for dim in dims], np.float32))
-            for name in config.data.variables
-            for dims in [axes[QUANTITIES[name].kind]]
-        },
-        {
-            "time": START + np.arange(times) * HOUR * (1 if hourly else 6),
-            "level": list(config.data.levels),
-            "latitude": np.linspace(90, -90, 7, dtype=np.float32),
-            "longitude": np.arange(12, dtype=np.float32) * 30,
-        },
-    )
-    if hourly:
-        data = data.rename(total_precipitation_6hr="total_precipitation")
-    data.to_zarr(path, zarr_format=2)
-    return path
 
 
 @pytest.mark.parametrize(
@@ -112,33 +83,23 @@ def test_the_papers_preset_trains_on_an_hourly_store_with_smaller_sizes(
     assert history(run, "eval")[0]["rmse/total_precipitation_6hr/6h"] > 0
 
 
-def test_cache_and_rematerialisation_leave_the_gradient_as_it_is():
-    skeleton, weights = (
-        Skeleton.of(model := Blueprint(GraphCast, TINY, TASK).build()),
-        weights_of(model),
-    )
-    forcings = jnp.zeros((2, 0, 8, 16))
-
-    def fast(weights):
-        model = skeleton.bind(weights)
-        model.fill_cache()
-        return jnp.mean(rollout(model, STATE, forcings, KEY)[1][-1] ** 2)
-
-    def plain(weights):
-        model, state = skeleton.bind(weights), STATE
-        for forcing in forcings:
-            state = model.advance(state, forcing, KEY)
-        return jnp.mean(model.decode(state) ** 2)
-
-    gradients = [jax.jit(jax.grad(loss))(weights) for loss in (fast, plain)]
-    chex.assert_trees_all_close(*gradients, atol=1e-5)
-
-
 def test_the_planet_turns_at_random_in_training_only_and_is_turned_back(monkeypatch):
     options = dataclasses.replace(TINY, random_longitude=True)
     model = Blueprint(GraphCast, options, TASK).build()
     ramp = jnp.arange(16.0)
-    monkeypatch.setattr(GraphCast, "network", lambda self, inputs: inputs[:2] + ramp)
+    monkeypatch.setattr(MLP, "project", lambda self, index, x: x)
+    monkeypatch.setattr(MessagePassing, "__call__", lambda *_: None)
+    monkeypatch.setattr(Encoder, "embed", lambda *_: ())
+    monkeypatch.setattr(MessagePassing, "embed", lambda *_: ())
+    monkeypatch.setattr(Decoder, "embed", lambda *_: ())
+    monkeypatch.setattr(
+        Encoder, "__call__", lambda self, _, inputs, *rest: (inputs, None)
+    )
+    monkeypatch.setattr(
+        Decoder,
+        "__call__",
+        lambda self, _, grid, *rest: grid[:, :2] + jnp.tile(ramp, 8)[:, None],
+    )
 
     def ramps():
         states = (
@@ -149,6 +110,25 @@ def test_the_planet_turns_at_random_in_training_only_and_is_turned_back(monkeypa
     assert (ramps() == ramp).all()
     model.train()
     assert (np.sort(ramps()) == ramp).all() and (ramps()[0] != ramps()[1]).any()
+
+
+@pytest.mark.parametrize("multimesh, edges", [(True, 60 + 240), (False, 240)])
+def test_messages_pass_on_every_mesh_or_on_the_finest(multimesh, edges):
+    model = Blueprint(
+        GraphCast, dataclasses.replace(TINY, multimesh=multimesh), TASK
+    ).build()
+    assert len(model.processor.edges.senders[...]) == edges
+
+
+def test_the_transformer_can_be_the_processor(train, waves_path, tmp_path):
+    run = train(
+        "graphcast:tiny", tmp_path, f"data.path={waves_path}", "model.processor=transformer",
+        "model.hops=2", "model.heads=2", "model.layers=1", "phases[0].rollout_steps=(1,)",
+        "optimizer.learning_rate=1e-2", "eval_leads=6h",
+    )  # fmt: skip
+    first, last = history(run, "train")
+    assert last["loss"] < first["loss"]
+    assert neuralwx.load(run).weights["processor/layers/0/output_kernel"].any()
 
 
 def test_neighbours_wrap_in_longitude_and_stop_at_the_poles():

@@ -41,26 +41,6 @@ def public_store(tmp_path_factory):
     return path
 
 
-class Stopped(Exception):
-    pass
-
-
-@pytest.fixture
-def planned(train, monkeypatch, tmp_path):
-    """The model, stages and options that a config would be trained with."""
-
-    def stop(model, stages, evaluation, *, options, **rest):
-        raise Stopped(model, stages, options)
-
-    def plan(name, *overrides):
-        monkeypatch.setattr("neuralwx.weather.experiment.fit", stop)
-        with pytest.raises(Stopped) as stopped:
-            train(name, tmp_path, *overrides)
-        return stopped.value.args
-
-    return plan
-
-
 def test_era5_updates_across_a_stage_boundary(train, public_store, tmp_path):
     run = train(
         "era5", tmp_path, f"data.path={public_store}", *SIZES, "steps=2", "log_every=1"

@@ -108,7 +108,9 @@ def test_a_thousand_tiny_updates_move_the_weights_in_bfloat16(
         *ONE_STAGE, "precision=bfloat16", "steps=1000", "batch_size=1", "log_every=500",
         "optimizer.learning_rate=3e-7", "phases[0].schedule=constant",
     )  # fmt: skip
-    name = "encoder/grid_embedder/scale"  # Near 1, where bfloat16 has steps of 2⁻⁸.
+    name = (
+        "encoder/grid_embedder/norm/scale"  # Near 1, where bfloat16 has steps of 2⁻⁸.
+    )
     before, after = (neuralwx.load(x).weights[name] for x in (tiny_run, tmp_path))
     assert after.dtype == np.float32
     assert 1e-5 < abs(after - before).max() < 1e-3
@@ -198,6 +200,12 @@ def test_the_guides_own_model_and_loss_train_and_load(train, waves_path, tmp_pat
         ("optimizer.name=sgd", "adamw or muon"),
         ("precision=float16", "bfloat16"),
         ("members=2", "deterministic"),
+        ("phases[0].members=2", "deterministic"),
+        ("loss=denoising", "no diffusion model"),
+        ("model.hops=4", "model.processor=transformer"),
+        ("model.processor=lstm", "message_passing or transformer"),
+        ("phases[0].rematerialize=all", "encoder, processor, decoder"),
+        ("data.patchy=snow", "data.patchy has snow"),
         ("mesh.x=3", "must divide"),
         ("steps=0", "steps"),
         ("steps=1e3", "steps"),

@@ -16,8 +16,8 @@ from jaxtyping import Array, Float
 
 from neuralwx.layers.columns import ResidualNetwork
 from neuralwx.layers.harmonics import Sphere, by_column, resize
-from neuralwx.layers.message_passing import Constant
 from neuralwx.layers.linear import widen
+from neuralwx.layers.message_passing import Constant
 from neuralwx.layers.random_fields import RandomFields
 from neuralwx.models.neuralgcm import features, units
 from neuralwx.models.neuralgcm.planet import OROGRAPHY, Fields, Planet

@@ -10,8 +10,8 @@ from jaxtyping import Array
 from neuralwx.data.channels import Channel
 from neuralwx.layers.columns import ResidualNetwork, VerticalConvolution
 from neuralwx.layers.harmonics import Modal, Nodal, vorticity_and_divergence
-from neuralwx.layers.message_passing import Constant
 from neuralwx.layers.linear import widen
+from neuralwx.layers.message_passing import Constant
 from neuralwx.models.neuralgcm import features
 from neuralwx.models.neuralgcm.networks import FieldNetwork, Packing
 from neuralwx.models.neuralgcm.options import HUMIDITY, PROFILES

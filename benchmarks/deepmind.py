@@ -1,0 +1,124 @@
+"""A workload as DeepMind's code takes it (google-deepmind/graphcast, commit 08cf736)."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import haiku as hk
+import jax
+import numpy as np
+import xarray as xr
+from graphcast import grid_mesh_connectivity, normalization, xarray_jax
+from scipy.spatial import KDTree
+
+from benchmarks.race import Side
+from benchmarks.workloads import Workload
+from neuralwx.data.channels import Channel
+from neuralwx.geometry import graphs
+from neuralwx.geometry.grids import Grid
+from neuralwx.geometry.icosahedron import mesh_hierarchy
+
+Convert = Callable[..., dict[str, np.ndarray]]
+
+
+class Peer:
+    """A Haiku predictor inside its normalisation, with random weights and data.
+
+    Args:
+      convert: from its parameters to our weights, as in `neuralwx.pretrained`.
+    """
+
+    def __init__(self, workload: Workload, create: Callable[[], Any], convert: Convert):
+        self._workload, self._convert = workload, convert
+        statistics = workload.task().statistics
+        means, scales, differences = (
+            xr.Dataset({c.variable: np.float32(x[i]) for c, x in statistics.items()})
+            for i in range(3)
+        )
+        # Where two faces are equally near either is right, so both sides get the same one.
+        mock.patch.object(
+            grid_mesh_connectivity, "in_mesh_triangle_indices", _faces
+        ).start()
+
+        def predictor() -> Any:
+            return normalization.InputsAndResiduals(
+                create(), scales, means, differences
+            )
+
+        self._predict = hk.transform(lambda *data: predictor()(*data))
+        self._loss = hk.transform(
+            lambda *data: xarray_jax.unwrap_data(predictor().loss(*data)[0].mean())
+        )
+        self._key, self._data = jax.random.key(0), jax.device_put(_datasets(workload))
+        # Its own first weights have zeros, behind which a difference could hide.
+        rng = np.random.default_rng(0)
+        self._parameters = jax.tree.map(
+            lambda x: jax.device_put(
+                rng.standard_normal(x.shape, np.float32) / max(len(x), 64) ** 0.5
+            ),
+            jax.eval_shape(self._loss.init, self._key, *self._data),
+        )
+
+    def weights(self) -> dict[str, np.ndarray]:
+        return self._renamed(self._parameters)
+
+    def train(self, compiler_options: dict[str, Any]) -> Side:
+        arguments = self._parameters, self._key, *self._data
+        step = jax.jit(
+            jax.value_and_grad(self._loss.apply), compiler_options=compiler_options
+        )
+        compiled = step.lower(*arguments).compile()
+
+        def outputs(result: Any) -> dict[str, np.ndarray]:
+            # Converting weights may add a constant, which is no part of a gradient.
+            zeros = self._renamed(jax.tree.map(np.zeros_like, result[1]))
+            return {"loss": result[0]} | {
+                k: x - zeros[k] for k, x in self._renamed(result[1]).items()
+            }
+
+        return Side(lambda: compiled(*arguments), outputs, compiled)
+
+    def forecast(self, compiler_options: dict[str, Any]) -> Side:
+        channels = self._workload.task().channels
+
+        def outputs(result: xr.Dataset) -> dict[str, np.ndarray]:
+            result = result.transpose("batch", "time", ..., "lat", "lon")
+            return {
+                "fields": np.concatenate([c.of(result).values for c in channels], 1)
+            }
+
+        step = jax.jit(self._predict.apply, compiler_options=compiler_options)
+        return Side(lambda: step(self._parameters, self._key, *self._data), outputs)
+
+    def _renamed(self, parameters: Any) -> dict[str, np.ndarray]:
+        arrays = {
+            f"params:{module}:{leaf}": np.asarray(x, np.float64)
+            for module, leaves in parameters.items()
+            for leaf, x in leaves.items()
+        }
+        return self._convert(arrays, self._workload.options, self._workload.task())
+
+
+def labelled(workload: Workload, values: np.ndarray, channels: Any) -> xr.Dataset:
+    data = workload.task().to_dataset(values, ("batch", "time"), channels)
+    return data.rename(latitude="lat", longitude="lon")
+
+
+def _datasets(workload: Workload) -> tuple[xr.Dataset, ...]:
+    """Inputs, targets and forcings."""
+    task, batch = workload.task(), workload.batch()
+    forcings = labelled(workload, batch.forcings, [Channel(x) for x in task.forcings])
+    inputs, targets = (labelled(workload, x, task.channels) for x in batch[:2])
+    static = {c.variable: (("lat", "lon"), x) for c, x in task.static.items()}
+    inputs = inputs.drop_vars(task.output_only).assign(forcings.isel(time=slice(2)))
+    return inputs.assign(static), targets, forcings.isel(time=[2])
+
+
+def _faces(*, grid_latitude: Any, grid_longitude: Any, mesh: Any) -> tuple[Any, ...]:
+    ours = mesh_hierarchy(round(math.log(len(mesh.faces) / 20, 4)))[-1]
+    edges = graphs.nearest_face_edges(
+        ours, graphs.Nodes.of_grid(Grid(grid_latitude, grid_longitude))
+    )
+    _, renumbered = KDTree(mesh.vertices).query(ours.vertices)
+    return edges[:, 1], renumbered[edges[:, 0]]

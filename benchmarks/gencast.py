@@ -1,0 +1,99 @@
+"""GenCast in float32: one sampled step, the loss and its gradient, and how both grow."""
+
+import functools
+import importlib.util
+from typing import Any
+from unittest import mock
+
+from benchmarks import ours
+from benchmarks.race import Side, peer_settings, race, trial
+from benchmarks.workloads import TRAINING_LEVEL, G, Workload
+from neuralwx.models.gencast import GenCast, GenCastOptions
+
+_PAPER_WIDTH = 512
+# A peer's sampled step takes minutes, so one round is many calls of the network.
+_SAMPLE_ROUNDS = 5
+
+
+def sample(rounds: int, width: int = G.options.width) -> dict[str, Any]:
+    rounds = -(-rounds // _SAMPLE_ROUNDS)
+    return _compare("forecast", G.resized(width=width), rounds)
+
+
+def train(rounds: int, width: int = G.options.width) -> dict[str, Any]:
+    cases = {
+        f"mesh_{r}": _compare(
+            "train", G.resized(width=width, mesh_refinements=r), rounds
+        )
+        for r in (4, 5)
+    }
+    ratios = [case["ratio"] for case in cases.values()]
+    return {"ratio": min(ratios) if all(ratios) else None, **cases}
+
+
+wide_sample = functools.partial(sample, width=_PAPER_WIDTH)
+wide_train = functools.partial(train, width=_PAPER_WIDTH)
+
+
+def scaling(rounds: int) -> dict[str, Any]:
+    """Ours alone. Each refinement has four times the nodes, on the same grid."""
+    results = {}
+    for refinements in (4, 5, 6):
+        case = G.resized(mesh_refinements=refinements, noise_levels=2)
+        training, sampling = (
+            race(functools.partial(_ours, work, case, None), {}, rounds, 0)
+            for work in ("train", "forecast")
+        )
+        results[f"mesh_{refinements}"] = {
+            "nodes": 10 * 4**refinements + 2,
+            "train_seconds": training["seconds"]["ours"],
+            "train_temporary_mib": training["temporary_mib"]["ours"],
+            "seconds_per_sampler_call": round(sampling["seconds"]["ours"] / 3, 4),
+        }
+    return results
+
+
+def _compare(work: str, workload: Workload, rounds: int) -> dict[str, Any]:
+    if not importlib.util.find_spec("graphcast"):
+        return race(functools.partial(_ours, work, workload, None), {}, rounds, 0)
+    from benchmarks import gencast_peer
+
+    # Together its settings would not fit in memory. Each is tried alone, on a short sampler.
+    short = workload.resized(noise_levels=2)
+    settings = {
+        name: (attention, flags)
+        for attention in gencast_peer.ATTENTION
+        for name, flags in peer_settings(attention).items()
+    }
+    trials = {
+        name: trial(functools.partial(gencast_peer.side, work, short, *setting))
+        for name, setting in settings.items()
+    }
+    fastest = min(trials, key=lambda name: trials[name].seconds)
+    result = race(
+        functools.partial(
+            _ours, work, workload, gencast_peer.create(workload).weights()
+        ),
+        {
+            fastest: functools.partial(
+                gencast_peer.side, work, workload, *settings[fastest]
+            )
+        },
+        rounds,
+        tolerance=1e-2,
+    )
+    if "temporary_mib" in result:
+        least = min(x.temporary_mib for x in trials.values())
+        result["memory_share"] = round(result["temporary_mib"]["ours"] / least, 3)
+    return result | {"trials": {name: x._asdict() for name, x in trials.items()}}
+
+
+def _ours(work: str, workload: Workload, weights: Any) -> Side:
+    """Noise is still drawn, and so timed, but the peer's fixed field takes its place."""
+    fixed, draw = workload.noise(), GenCast.noise
+    mock.patch.object(GenCast, "noise", lambda *x: 0 * draw(*x) + fixed).start()
+    level = GenCastOptions.training_level
+    mock.patch.object(
+        GenCastOptions, "training_level", lambda *x: 0 * level(*x) + TRAINING_LEVEL
+    ).start()
+    return getattr(ours, work)(workload, weights)

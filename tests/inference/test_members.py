@@ -1,0 +1,133 @@
+"""Members and starts, for each stochastic model."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import xarray as xr
+from synthetic import HOUR, START, atmosphere, plain_task, random_weights
+
+from neuralwx.inference.forecaster import Forecaster
+from neuralwx.models.blueprint import Blueprint
+from neuralwx.models.simulator import Simulator
+from neuralwx.parallel.compilation import jit
+from neuralwx.parallel.mesh import by_example, create_mesh, replicated
+from neuralwx.training.state import Skeleton
+from neuralwx.training.update import loss_and_gradients
+
+DATA = atmosphere(40)
+STARTS = np.array(["2021-01-15T00", "2021-04-15T06", "2021-07-15T12"], "datetime64[ns]")
+# The same two frames before each start, so that only the time differs.
+SEASONS = DATA.isel(time=[0, 1] * 3).assign_coords(
+    time=(STARTS[:, None] + np.array([-6, 0]) * HOUR).ravel()
+)
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "atmosphere.nc"
+    DATA.to_netcdf(path)
+    return path
+
+
+@pytest.fixture(scope="module", params=["gencast", "fgn", "neuralgcm"])
+def forecast(request, planned, path, tmp_path_factory):
+    run = tmp_path_factory.mktemp("run")
+    model, *_ = planned(f"{request.param}:tiny", f"data.path={path}", workdir=run)
+    forecaster = Forecaster(
+        Blueprint.from_files(run / "model"), random_weights(model, 0.01), model
+    )
+    return functools.partial(
+        forecaster.forecast, SEASONS, lead="12h", devices=jax.devices()[:1]
+    )
+
+
+def test_starts_together_equal_each_alone(forecast):
+    together = forecast(start=STARTS, members=2)
+    assert (
+        np.isfinite(together["temperature"]).all() and "failures" not in together.attrs
+    )
+    for start in STARTS:
+        xr.testing.assert_identical(
+            forecast(start=start, members=2), together.sel(time=[start])
+        )
+
+
+def test_a_member_depends_on_the_seed_the_start_and_its_number_alone(forecast):
+    def temperature(**arguments):
+        return forecast(**{"start": STARTS[0], "members": 4} | arguments)[
+            "temperature"
+        ].values[0]
+
+    four = temperature()
+    assert len({member.tobytes() for member in four}) == 4
+    np.testing.assert_array_equal(temperature(members=8)[:4], four)
+    np.testing.assert_array_equal(temperature(members=1), four[0])
+    np.testing.assert_allclose(
+        temperature(members=6, devices=jax.devices()[:4])[:4], four, 1e-6
+    )
+    for other in (temperature(seed=1), temperature(start=STARTS[1])):
+        noises = [(x - x.mean(axis=0)).ravel() for x in (four, other)]
+        assert np.corrcoef(noises)[0, 1] < 0.95
+
+
+# NeuralGCM's is among its own slow tests of the mesh.
+@pytest.mark.parametrize(
+    "name, loss", [("fgn", None), ("gencast", None), ("gencast", "crps")]
+)
+@jax.enable_x64(True)
+def test_raw_gradients_do_not_depend_on_the_ensemble_axis(planned, path, name, loss):
+    model, (stage,), _ = planned(
+        f"{leaf}:tiny", f"data.path={path}", "members=4", "precision=float64",
+        "phases[0].rollout_steps=(1,)", *([f"loss={loss}"] if loss else []),
+    )  # fmt: skip
+    batch = jax.tree.map(lambda *x: np.stack(x), stage.source[0], stage.source[5])
+    keys, weights = jax.random.split(jax.random.key(0), 2), random_weights(model)
+
+    def results(devices, ensemble):
+        mesh = create_mesh(devices=jax.devices()[:devices], ensemble=ensemble)
+        own = jax.device_put((weights, {}, Skeleton.of(model)), replicated(mesh))
+        step = jit(functools.partial(loss_and_gradients, stage.objective, mesh, 1))
+        (loss, _), gradients = step(
+            *own, *jax.device_put((batch, keys), by_example(mesh))
+        )
+        return jax.device_get({"loss": loss, **gradients})
+
+    expected, actual = results(1, 1), results(8, 4)
+    for leaf, x in expected.items():
+        np.testing.assert_allclose(actual[leaf], x, rtol=0, atol=1e-10 * abs(x).max())
+
+
+class SometimesUnstable(Simulator):
+    stochastic = True
+
+    def encode(self, frames, forcings, key):
+        return frames[-1], jnp.where(jax.random.bernoulli(key, 0.25), 10.0, 1.0)
+
+    def advance(self, state, forcings, key):
+        fields, growth = state
+        return fields.at[1].multiply(growth), growth
+
+    def decode(self, state):
+        return state[0]
+
+
+def test_a_member_that_blows_up_is_named_and_the_others_are_kept(caplog):
+    task = plain_task([("a",), ("b",)], input_frames=1)
+    data = task.to_dataset(np.full((1, 2, 8, 16), 2.0), ["time"], task.channels)
+    model = Forecaster(
+        Blueprint(SometimesUnstable, None, task), {}, SometimesUnstable()
+    )
+    forecast = model.forecast(data.assign_coords(time=[START]), lead="24h", members=4)
+    last = (
+        forecast["b"]
+        .isel(prediction_timedelta=-1)
+        .max(["time", "latitude", "longitude"])
+    )
+    assert sorted(last.values) == [2, 2, 2, 20_000]
+    message = (
+        f"Member {last.values.argmax()} from 2020-01-01T00 blew up in b after 18h."
+    )
+    assert forecast.attrs["failures"] == message and message in caplog.text
