@@ -7,16 +7,19 @@ not on the weather or the noise. Its result serves a whole batch and a whole rol
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from neuralwx.layers.layer_norm import Condition
 from neuralwx.layers.linear import matmul
-from neuralwx.layers.message_passing import Constant, Edges, Interaction
+from neuralwx.layers.message_passing import Constant, Edges, Interaction, split_rows
 from neuralwx.layers.mlp import MLP
 
 Embedding = tuple[Array, ...]
+
+_DECODER_BLOCKS = 8
 
 
 class _Bridge(nnx.Module):
@@ -37,19 +40,22 @@ class _Bridge(nnx.Module):
         )
         self.is_conditional = bool(mlp["condition_width"])
 
-    def _embed_edges(self, dtype: DTypeLike) -> Float[Array, "edge _"]:
-        latents = self.edge_embedder.standardized(
-            self.edges.features[...].astype(dtype)
-        )
+    def _embed_edges(self, edges: Edges, dtype: DTypeLike) -> Float[Array, "edge _"]:
+        latents = self.edge_embedder.standardized(edges.features[...].astype(dtype))
         return latents if self.is_conditional else self._project(latents, None)
 
     def _send(
-        self, embedded: Array, senders: Array, receivers: Array, condition: Condition
+        self,
+        edges: Edges,
+        embedded: Array,
+        senders: Array,
+        receivers: Array,
+        condition: Condition,
     ) -> Array:
         projected = (
             self._project(embedded, condition) if self.is_conditional else embedded
         )
-        return self.interaction(self.edges, projected, senders, receivers, condition)[0]
+        return self.interaction(edges, projected, senders, receivers, condition)[0]
 
     def _project(self, standardized: Array, condition: Condition) -> Array:
         """The embedder's scale and offset are folded into the matrix that follows them."""
@@ -91,7 +97,7 @@ class Encoder(_Bridge):
 
     def embed(self, dtype: DTypeLike) -> Embedding:
         edges, features = (
-            self._embed_edges(dtype),
+            self._embed_edges(self.edges, dtype),
             self.mesh_features[...].astype(dtype),
         )
         return (
@@ -117,7 +123,7 @@ class Encoder(_Bridge):
         else:
             mesh = self.mesh_embedder(mesh, global_inputs[None], condition=condition)
         grid = self.grid_embedder.finish(projected_inputs, condition)
-        mesh = self._send(edges, grid, mesh, condition)
+        mesh = self._send(self.edges, edges, grid, mesh, condition)
         return grid + self.grid_mlp(grid, condition=condition), mesh
 
 
@@ -138,7 +144,7 @@ class Decoder(_Bridge):
         )
 
     def embed(self, dtype: DTypeLike) -> Embedding:
-        return (self._embed_edges(dtype),)
+        return (self._embed_edges(self.edges, dtype),)
 
     def __call__(
         self,
@@ -148,4 +154,28 @@ class Decoder(_Bridge):
         condition: Condition,
     ) -> Float[Array, "grid output"]:
         (edges,) = embedding
-        return self.output_mlp(self._send(edges, mesh, grid, condition))
+        return self.output_mlp(self._send(self.edges, edges, mesh, grid, condition))
+
+    def rematerialized(
+        self,
+        grid: Float[Array, "grid width"],
+        mesh: Float[Array, "mesh width"],
+        condition: Condition,
+    ) -> Float[Array, "grid output"]:
+        """The same, a block of the grid at a time.
+
+        The backward pass begins here, so recomputing all of it at once would save nothing.
+        """
+
+        @jax.checkpoint
+        def block(inputs: tuple[Edges, Array]) -> Array:
+            edges, grid = inputs
+            embedded = self._embed_edges(edges, grid.dtype)
+            return self.output_mlp(self._send(edges, embedded, mesh, grid, condition))
+
+        blocks = (
+            self.edges.in_blocks(_DECODER_BLOCKS),
+            split_rows(grid, _DECODER_BLOCKS),
+        )
+        outputs = jax.lax.map(block, blocks)
+        return outputs.reshape(-1, outputs.shape[-1])[: len(grid)]

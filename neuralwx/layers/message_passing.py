@@ -38,6 +38,13 @@ class Edges(nnx.Module):
         # Where all receivers have as many edges, reshaping does for indexing.
         self.degree = int(degrees[0]) if np.ptp(degrees) == 0 else None
 
+    def in_blocks(self, count: int) -> "Edges":
+        """Of one degree, stacked as `count` sets of edges, each to its own receivers."""
+        assert self.degree
+        blocks = jax.tree.map(lambda x: split_rows(x, count, self.degree or 1), self)
+        blocks.receiver_count = -(-self.receiver_count // count)
+        return blocks
+
     def from_senders(
         self, nodes: Float[Array, "sender width"]
     ) -> Float[Array, "edge width"]:
@@ -64,6 +71,13 @@ class Edges(nnx.Module):
                 mode="promise_in_bounds",
             )
         return total.astype(messages.dtype)
+
+
+def split_rows(x: Array, count: int, multiple: int = 1) -> Array:
+    """`count` equal blocks of a `multiple` of rows. The last row fills the last block."""
+    rows = -(-len(x) // (count * multiple)) * multiple
+    padding = [(0, count * rows - len(x))] + [(0, 0)] * (x.ndim - 1)
+    return jnp.pad(x, padding, "edge").reshape(count, rows, *x.shape[1:])
 
 
 def gather(

@@ -227,20 +227,24 @@ class GraphModel(Simulator):
             projected = (
                 fixed if second is None else fixed + project(1, turned(second, 1))
             )
-            grid, mesh = self._run("encoder", projected, everywhere, condition)
-            mesh = self.processor(
-                self._embedding("processor"), mesh, condition, self._wrap("processor")
-            )
-            outputs = self._run("decoder", grid, mesh, condition)
+            outputs = self._through_mesh(projected, everywhere, condition)
             return turned(outputs.T.reshape(-1, *inputs.shape[1:]), -1)
 
         return call
 
-    def _run(self, part: str, *arguments: Any) -> Any:
-        run = self._wrap(part)(
-            lambda *x: getattr(self, part)(self._embedding(part), *x)
+    def _through_mesh(
+        self, projected: Array, everywhere: Array | None, condition: Condition
+    ) -> Float[Array, "grid channel"]:
+        encode = self._wrap("encoder")(
+            lambda *x: self.encoder(self._embedding("encoder"), *x)
         )
-        return run(*arguments)
+        grid, mesh = encode(projected, everywhere, condition)
+        mesh = self.processor(
+            self._embedding("processor"), mesh, condition, self._wrap("processor")
+        )
+        if "decoder" in self.rematerialize:
+            return self.decoder.rematerialized(grid, mesh, condition)
+        return self.decoder(self._embedding("decoder"), grid, mesh, condition)
 
     def _wrap(self, part: str) -> Wrap:
         return (

@@ -204,7 +204,7 @@ def _open(options: DataOptions, field: str) -> xr.Dataset:
     data = open_dataset(cached_simulation() if path == SIMULATED else path)
     if "time" not in data.dims:
         raise UserError(f"data.{field}={path} has no time axis.")
-    return with_precipitation_totals(data, options.variables)
+    return with_precipitation_totals(data, options.variables + options.output_only)
 
 
 def _times_in(data: xr.Dataset, period: str, name: str) -> np.ndarray:

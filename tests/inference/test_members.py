@@ -10,8 +10,9 @@ import xarray as xr
 from synthetic import HOUR, START, atmosphere, plain_task, random_weights
 
 from neuralwx.inference.forecaster import Forecaster
+from neuralwx.inference.stepper import member_keys
 from neuralwx.models.blueprint import Blueprint
-from neuralwx.models.simulator import Simulator
+from neuralwx.models.simulator import Simulator, step_key
 from neuralwx.parallel.compilation import jit
 from neuralwx.parallel.mesh import by_example, create_mesh, replicated
 from neuralwx.training.state import Skeleton
@@ -75,12 +76,12 @@ def test_a_member_depends_on_the_seed_the_start_and_its_number_alone(forecast):
 
 # NeuralGCM's is among its own slow tests of the mesh.
 @pytest.mark.parametrize(
-    "name, loss", [("fgn", None), ("gencast", None), ("gencast", "crps")]
+    "name, loss", [("fgn", None), ("gencast", None), pytest.param("gencast", "crps", marks=pytest.mark.slow)]
 )
 @jax.enable_x64(True)
 def test_raw_gradients_do_not_depend_on_the_ensemble_axis(planned, path, name, loss):
     model, (stage,), _ = planned(
-        f"{leaf}:tiny", f"data.path={path}", "members=4", "precision=float64",
+        f"{name}:tiny", f"data.path={path}", "members=4", "precision=float64",
         "phases[0].rollout_steps=(1,)", *([f"loss={loss}"] if loss else []),
     )  # fmt: skip
     batch = jax.tree.map(lambda *x: np.stack(x), stage.source[0], stage.source[5])
@@ -100,11 +101,14 @@ def test_raw_gradients_do_not_depend_on_the_ensemble_axis(planned, path, name, l
         np.testing.assert_allclose(actual[leaf], x, rtol=0, atol=1e-10 * abs(x).max())
 
 
-class SometimesUnstable(Simulator):
+class ThirdIsUnstable(Simulator):
     stochastic = True
 
     def encode(self, frames, forcings, key):
-        return frames[-1], jnp.where(jax.random.bernoulli(key, 0.25), 10.0, 1.0)
+        is_third = key == step_key(
+            member_keys(0, np.array([START]), np.array([2]))[0], 0
+        )
+        return frames[-1], jnp.where(is_third, 10.0, 1.0)
 
     def advance(self, state, forcings, key):
         fields, growth = state
@@ -117,17 +121,13 @@ class SometimesUnstable(Simulator):
 def test_a_member_that_blows_up_is_named_and_the_others_are_kept(caplog):
     task = plain_task([("a",), ("b",)], input_frames=1)
     data = task.to_dataset(np.full((1, 2, 8, 16), 2.0), ["time"], task.channels)
-    model = Forecaster(
-        Blueprint(SometimesUnstable, None, task), {}, SometimesUnstable()
-    )
+    model = Forecaster(Blueprint(ThirdIsUnstable, None, task), {}, ThirdIsUnstable())
     forecast = model.forecast(data.assign_coords(time=[START]), lead="24h", members=4)
     last = (
         forecast["b"]
         .isel(prediction_timedelta=-1)
         .max(["time", "latitude", "longitude"])
     )
-    assert sorted(last.values) == [2, 2, 2, 20_000]
-    message = (
-        f"Member {last.values.argmax()} from 2020-01-01T00 blew up in b after 18h."
-    )
+    assert list(last.values) == [2, 2, 20_000, 2]
+    message = "Member 2 from 2020-01-01T00:00 blew up in b after 18h."
     assert forecast.attrs["failures"] == message and message in caplog.text

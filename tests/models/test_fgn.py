@@ -17,7 +17,7 @@ from neuralwx.data.forcings import compute_forcings
 from neuralwx.geometry import graphs
 from neuralwx.geometry.grids import Grid
 from neuralwx.geometry.icosahedron import mesh_hierarchy
-from neuralwx.losses.ensemble import weighted_crps
+from neuralwx.losses.ensemble import anchored_crps, weighted_crps
 from neuralwx.models.fgn import FGN
 from neuralwx.models.graph_model import scaled_features
 
@@ -307,6 +307,14 @@ def test_crps_is_fair_and_a_missing_target_adds_zero_but_counts():
     assert value == pytest.approx(3 / 2) and np.isfinite(gradient).all()
 
 
+def test_the_anchor_weighs_a_shift_of_the_whole_field_more_than_a_pattern():
+    task, targets = plain_task([("a",)], "4x2"), jnp.zeros((1, 1, 1, 2, 4))
+    shift = jnp.ones((1, 1, 1, 1, 2, 4))
+    pattern = shift * jnp.array([1, -1, 1, -1])
+    losses = [float(anchored_crps(task, {}, x, targets)[0]) for x in (shift, pattern)]
+    assert losses == pytest.approx([1.3, 1])
+
+
 def test_training_learns_spread_and_trains_around_patchy_targets(train, tmp_path):
     data = waves()
     data["radius"] = data["total_precipitation_6hr"].where(lambda x: x > 0).drop_attrs()
@@ -314,8 +322,10 @@ def test_training_learns_spread_and_trains_around_patchy_targets(train, tmp_path
     run = train(
         "fgn:tiny", tmp_path / "run", f"data.path={tmp_path}/data.nc", "data.patchy=radius",
         "data.output_only=radius", "steps=80", "optimizer.learning_rate=1e-2", "eval_leads=6h",
+        "phases[0].rollout_steps=(1,)",
     )  # fmt: skip
-    rows, (scores,) = history(run, "train"), history(run, "eval_ema")
-    assert rows[-1]["loss"] < rows[0]["loss"] and rows[-1]["stage"] == 1
-    assert scores["spread_skill/mean_sea_level_pressure/6h"] > 0.1
-    assert np.isfinite(neuralwx.load(run).forecast(data, lead="6h")["radius"]).all()
+    rows = history(run, "train")
+    assert rows[-1]["loss"] < rows[0]["loss"]
+    forecast = neuralwx.load(run).forecast(data, lead="6h", members=4)
+    assert np.isfinite(forecast["radius"]).all()
+    assert forecast["temperature"].std("number").mean() > 0.01

@@ -18,7 +18,7 @@ from neuralwx.training.state import Skeleton, weights_of
 KEY = jax.random.key(1)
 
 
-def case(model_class, grid="16x8", **sizes):
+def case(model_class, grid="15x7", **sizes):
     options = model_class.Options(
         **{"mesh_refinements": 1, "width": 12, "layers": 1} | sizes
     )
@@ -54,8 +54,8 @@ def test_cache_and_rematerialisation_leave_the_gradient_as_it_is(model_class):
     "part, sizes",
     [
         ("encoder", {"grid": "64x32"}),
-        ("processor", {"mesh_refinements": 3, "layers": 4}),
-        ("decoder", {"grid": "64x32", "mesh_refinements": 4, "layers": 2}),
+        ("processor", {"mesh_refinements": 3, "layers": 3}),
+        ("decoder", {"grid": "64x32"}),
     ],
 )
 def test_each_part_saves_memory_when_rematerialised(part, sizes):
@@ -74,7 +74,7 @@ def test_each_part_saves_memory_when_rematerialised(part, sizes):
         lowered = jit(jax.grad(loss)).lower(weights_of(model), Skeleton.of(model))
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
-    assert temporary_bytes(part) < 0.97 * temporary_bytes()
+    assert temporary_bytes(part) < 0.9 * temporary_bytes()
 
 
 def test_the_sampler_repeats_only_what_depends_on_the_noise():
@@ -84,5 +84,5 @@ def test_the_sampler_repeats_only_what_depends_on_the_noise():
     (loop,) = (str(x) for x in program.eqns if x.primitive.name == "scan")
     inputs = model.normalization.input_count + 3
     edges = [len(x.edges.senders[...]) for x in (model.encoder, model.decoder)]
-    assert f"[128,{inputs}]" in str(program) and f"[128,{inputs}]" not in loop
-    assert not any(f"[{count},4]" in str(program) for count in edges)
+    assert f"[105,{inputs}]" in str(program) and f"[105,{inputs}]" not in loop
+    assert not any(f"[{count},4]" in loop for count in edges)

@@ -109,7 +109,7 @@ def test_the_planet_turns_at_random_in_training_only_and_is_turned_back(monkeypa
 
     assert (ramps() == ramp).all()
     model.train()
-    assert (np.sort(ramps()) == ramp).all() and (ramps()[0] != ramps()[1]).any()
+    assert (np.sort(ramps()) == ramp).all() and (ramps() != ramps()[0]).any()
 
 
 @pytest.mark.parametrize("multimesh, edges", [(True, 60 + 240), (False, 240)])
