@@ -6,13 +6,14 @@ from typing import Any
 from unittest import mock
 
 from benchmarks import ours
-from benchmarks.race import Side, peer_settings, race, trial
+from benchmarks.race import Side, race, trial
 from benchmarks.workloads import TRAINING_LEVEL, G, Workload
 from neuralwx.models.gencast import GenCast, GenCastOptions
+from neuralwx.parallel.compilation import compiler_options
 
 _PAPER_WIDTH = 512
-# A peer's sampled step takes minutes, so one round is many calls of the network.
-_SAMPLE_ROUNDS = 5
+# The peer's sampled step takes minutes, so one stands for this many rounds.
+_SAMPLE_ROUNDS = 15
 
 
 def sample(rounds: int, width: int = G.options.width) -> dict[str, Any]:
@@ -59,11 +60,11 @@ def _compare(work: str, workload: Workload, rounds: int) -> dict[str, Any]:
     from benchmarks import gencast_peer
 
     # Together its settings would not fit in memory. Each is tried alone, on a short sampler.
-    short = workload.resized(noise_levels=2)
+    short = workload.resized(noise_levels=1)
     settings = {
-        name: (attention, flags)
+        attention + suffix: (attention, flags)
         for attention in gencast_peer.ATTENTION
-        for name, flags in peer_settings(attention).items()
+        for suffix, flags in (("", {}), ("_with_our_flags", compiler_options()))
     }
     trials = {
         name: trial(functools.partial(gencast_peer.side, work, short, *setting))
@@ -80,7 +81,7 @@ def _compare(work: str, workload: Workload, rounds: int) -> dict[str, Any]:
             )
         },
         rounds,
-        tolerance=1e-2,
+        tolerance=1e-3,
     )
     if "temporary_mib" in result:
         least = min(x.temporary_mib for x in trials.values())

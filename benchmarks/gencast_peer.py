@@ -3,6 +3,7 @@
 from typing import Any
 from unittest import mock
 
+import jax
 import xarray as xr
 from graphcast import denoiser, gencast, samplers_utils
 
@@ -55,6 +56,8 @@ def side(
         return 0 * _level_at(**arguments) + TRAINING_LEVEL
 
     mock.patch.object(samplers_utils, "spherical_white_noise_like", noise).start()
+    # Its sampler asks whether a tracer is `ArrayLike`, which Python 3.11 denies.
+    mock.patch("jax.typing.ArrayLike", jax.typing.ArrayLike | jax.core.Tracer).start()
     if work == "train":
         mock.patch.object(samplers_utils, "rho_inverse_cdf", level).start()
     return getattr(create(workload, attention), work)(compiler_options)

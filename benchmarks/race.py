@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from neuralwx.command import keep_freed_memory
-from neuralwx.parallel.compilation import CPU_COMPILER_OPTIONS
+from neuralwx.parallel.compilation import compiler_options
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,12 +91,9 @@ def new_process() -> ProcessPoolExecutor:
 
 def peer_settings(name: str) -> dict[str, dict[str, str]]:
     """Compiler options to offer a JAX peer: none, each of ours, and all of them."""
-    if jax.default_backend() != "cpu":
-        return {name: {}}
-    each = {
-        f"{name}_with_{flag}": {flag: x} for flag, x in CPU_COMPILER_OPTIONS.items()
-    }
-    return {name: {}, **each, f"{name}_with_our_flags": CPU_COMPILER_OPTIONS}
+    ours = compiler_options()
+    each = {f"{name}_with_{flag}": {flag: x} for flag, x in ours.items()}
+    return {name: {}, **each} | ({f"{name}_with_our_flags": ours} if ours else {})
 
 
 def matmul_rate() -> float:

@@ -1,6 +1,7 @@
 """Masked dense attention within tiles: plain XLA, and the fused kernels of accelerators."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,19 +31,59 @@ def choose_kernel(platform: str, queries: Array) -> Kernel:
     return plain
 
 
+@jax.custom_vjp
 def plain(queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
-    """With keys on the outer axis, along which a CPU reduces whole vectors at a time."""
-    options = {
-        "precision": precision_for(queries),
-        "preferred_element_type": widen(queries).dtype,
-    }
-    logits = jnp.einsum("thkf,thqf->thkq", keys, queries, **options)
-    logits = jnp.where(mask[:, None], logits, _MASKED)
-    weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(axis=2, keepdims=True)))
-    totals = jnp.einsum(
-        "thkq,thkf->thqf", weights.astype(values.dtype), values, **options
+    """Laid out for a CPU, in both passes.
+
+    Keys are on the outer axis, so reductions take whole vectors of queries at a time.
+    Only small arrays are transposed: a product with a large transposed one runs at a
+    third of the speed.
+    """
+    weights, total = _weights(queries, keys, mask)
+    outputs = _product("thkf,thkq->thfq", values, weights) / total
+    return outputs.swapaxes(2, 3).astype(queries.dtype)
+
+
+def _plain_backward(inputs: tuple[Array, ...], cotangents: Queries) -> tuple[Any, ...]:
+    queries, keys, values, mask = inputs
+    weights, total = _weights(queries, keys, mask)
+    cotangents = (cotangents / total.swapaxes(2, 3)).astype(queries.dtype)
+    of_weights = _scores(cotangents, values)
+    mean = (weights * of_weights).sum(axis=2, keepdims=True) / total
+    of_logits = (weights * (of_weights - mean)).astype(queries.dtype)
+    gradients = (
+        _product("thkf,thkq->thfq", keys, of_logits).swapaxes(2, 3),
+        _product("thkq,thqf->thkf", of_logits, queries),
+        _product("thkq,thqf->thkf", weights.astype(queries.dtype), cotangents),
     )
-    return (totals / weights.sum(axis=2)[..., None]).astype(queries.dtype)
+    return *(x.astype(queries.dtype) for x in gradients), None
+
+
+plain.defvjp(lambda *inputs: (plain(*inputs), inputs), _plain_backward)
+
+
+def _weights(queries: Queries, keys: Keys, mask: Mask) -> tuple[Array, Array]:
+    """The softmax's numerators and their sum."""
+    logits = jnp.where(mask[:, None], _scores(queries, keys), _MASKED)
+    weights = jnp.exp(logits - logits.max(axis=2, keepdims=True))
+    return weights, weights.sum(axis=2, keepdims=True)
+
+
+def _scores(queries: Queries, keys: Keys) -> Float[Array, "tile head key query"]:
+    transposed = jax.lax.optimization_barrier(queries.swapaxes(2, 3))
+    return _product("thkf,thfq->thkq", keys, transposed)
+
+
+def _product(axes: str, first: Array, second: Array) -> Array:
+    """Behind a barrier, so that the compiler folds no later transposition into it."""
+    product = jnp.einsum(
+        axes,
+        first,
+        second.astype(first.dtype),
+        precision=precision_for(first),
+        preferred_element_type=widen(first).dtype,
+    )
+    return jax.lax.optimization_barrier(product)
 
 
 def cudnn_flash(queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:

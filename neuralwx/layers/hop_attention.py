@@ -23,7 +23,7 @@ from neuralwx.parallel.mesh import on_each_device
 
 # Queries in a tile, what its keys are a multiple of, and tiles taken at once. A CPU's
 # tile must stay in its cache, and an accelerator needs much work in each launch.
-_CPU_LAYOUT, _ACCELERATOR_LAYOUT = (64, 16, 1), (FUSED_BLOCK, FUSED_BLOCK, 16)
+_CPU_LAYOUT, _ACCELERATOR_LAYOUT = (96, 16, 1), (FUSED_BLOCK, FUSED_BLOCK, 16)
 
 Heads = Float[Array, "node head feature"]
 
@@ -41,19 +41,26 @@ class HopAttention(nnx.Module):
         tiles = hop_tiles(
             mesh, hops, rounds * math.ceil(needed / rounds), size, multiple
         )
+        # Nodes are stored tile by tile, so that those gathered together lie together.
+        slots = np.unique(tiles.queries, return_index=True)[1]
+        self.slots = Constant(jnp.asarray(slots))
         self.queries, self.keys, self.mask = (
-            Constant(jnp.asarray(x.reshape(rounds, -1, *x.shape[1:]))) for x in tiles
-        )
-        self.slots = Constant(
-            jnp.asarray(np.unique(tiles.queries, return_index=True)[1])
+            Constant(jnp.asarray(x.reshape(rounds, -1, *x.shape[1:])))
+            for x in tiles._replace(keys=slots[tiles.keys])
         )
 
     def __call__(self, queries: Heads, keys: Heads, values: Heads) -> Heads:
         nodes, heads, features = queries.shape
-        tiled = gather(queries.reshape(nodes, -1) * features**-0.5, self.queries[...])
-        tiled = tiled.reshape(*tiled.shape[:-1], heads, features).swapaxes(2, 3)
-        # A row for each head and node, so that one gather gives the kernels' layout.
-        sources = tuple(x.swapaxes(0, 1).reshape(-1, features) for x in (keys, values))
+
+        def by_tile(x: Heads) -> Float[Array, "round tile query head feature"]:
+            rows = gather(x.reshape(nodes, -1), self.queries[...])
+            return rows.reshape(*rows.shape[:-1], heads, features)
+
+        tiled = by_tile(queries * features**-0.5).swapaxes(2, 3)
+        # A row for each head and slot, so that one gather gives the kernels' layout.
+        sources = tuple(
+            jnp.moveaxis(by_tile(x), 3, 0).reshape(-1, features) for x in (keys, values)
+        )
         kernel = choose_kernel(self.platform, queries)
         outputs = _attend(kernel, tiled, sources, self.keys[...], self.mask[...])
         outputs = outputs.swapaxes(2, 3).reshape(-1, heads * features)
@@ -114,7 +121,9 @@ def _backward(
 
 def _rows(nodes: Array, queries: Array, sources: Pair) -> Array:
     heads = queries.shape[1]
-    return nodes[:, None] + len(sources[0]) // heads * jnp.arange(heads)[:, None]
+    rows = nodes[:, None] + len(sources[0]) // heads * jnp.arange(heads)[:, None]
+    # Fused into a gather, this sum would be repeated for every element.
+    return jax.lax.optimization_barrier(rows)
 
 
 _attend.defvjp(

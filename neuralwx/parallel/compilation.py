@@ -7,7 +7,7 @@ import jax
 
 from neuralwx.cache import cache_directory
 
-CPU_COMPILER_OPTIONS = {
+_CPU_OPTIONS = {
     # Library fusions split the chains of elementwise work between matrix products.
     "xla_cpu_experimental_ynn_fusion_type": "",
     # Without its barriers, rematerialised work is merged back and saves no memory.
@@ -15,12 +15,13 @@ CPU_COMPILER_OPTIONS = {
 }
 
 
+def compiler_options() -> dict[str, Any]:
+    return _CPU_OPTIONS if jax.default_backend() == "cpu" else {}
+
+
 def jit(function: Callable[..., Any], **options: Any) -> Any:
     """For outermost functions only: compiler options cannot be nested."""
-    on_cpu = jax.default_backend() == "cpu"
-    return jax.jit(
-        function, compiler_options=CPU_COMPILER_OPTIONS if on_cpu else None, **options
-    )
+    return jax.jit(function, compiler_options=compiler_options(), **options)
 
 
 def cache_compilations() -> None:

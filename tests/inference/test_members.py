@@ -76,7 +76,12 @@ def test_a_member_depends_on_the_seed_the_start_and_its_number_alone(forecast):
 
 # NeuralGCM's is among its own slow tests of the mesh.
 @pytest.mark.parametrize(
-    "name, loss", [("fgn", None), ("gencast", None), pytest.param("gencast", "crps", marks=pytest.mark.slow)]
+    "name, loss",
+    [
+        ("fgn", None),
+        ("gencast", None),
+        pytest.param("gencast", "crps", marks=pytest.mark.slow),
+    ],
 )
 @jax.enable_x64(True)
 def test_raw_gradients_do_not_depend_on_the_ensemble_axis(planned, path, name, loss):
