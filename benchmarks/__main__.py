@@ -31,6 +31,8 @@ def main() -> None:
     arguments = parser.parse_args()
     result = {"name": arguments.name, **BENCHMARKS[arguments.name](arguments.rounds)}
     print(json.dumps(result, indent=None if arguments.json else 2))
+    if result.get("failed"):
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":

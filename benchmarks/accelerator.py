@@ -1,13 +1,12 @@
 """The device's tests, and the published sizes in bfloat16 with random weights and data."""
 
-import dataclasses
+import contextlib
 import itertools
 import os
+import signal
 import statistics
-import subprocess
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -28,44 +27,60 @@ from neuralwx.training.update import Clock, compile_update
 from neuralwx.weather.objectives import create_objective
 
 _TESTS = Path(__file__).parent.parent / "tests" / "test_accelerator.py"
-_SMALL = {"mesh_refinements": 2, "width": 32, "layers": 2}
+_SMALL = {"mesh_refinements": 2, "width": 48, "layers": 2}
+_SECONDS = 590
 
 
 def run(rounds: int, small: bool = False) -> dict[str, Any]:
     """Each part has a process of its own, for its own peak of memory, and may fail alone."""
-    began = time.perf_counter()
-    graphcast, gencast = (
-        Workload(f"{name}:0.25deg", "1440x721", precision="bfloat16")
-        for name in ("graphcast", "gencast")
-    )
-    if small:
-        graphcast, gencast = (
-            dataclasses.replace(x, grid="36x19", sizes=_SMALL)
-            for x in (graphcast, gencast)
+    deadline = time.monotonic() + _SECONDS
+    graphcast, gencast, fgn = (
+        Workload(
+            f"{name}:0.25deg",
+            "36x19" if small else "1440x721",
+            _SMALL if small else {},
+            precision="bfloat16",
         )
-    tests = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", _TESTS],
-        env={**os.environ, "NEURALWX_TEST_ACCELERATOR": "1"},
-        stdout=sys.stderr,
-        check=False,
+        for name in ("graphcast", "gencast", "fgn")
     )
-    result = {
-        "tests_passed": tests.returncode == 0,
-        "gencast_30_steps": _alone(_forecast, gencast, 3, 30),
-        "graphcast_10_days": _alone(_forecast, graphcast, 40, 40),
-        "graphcast_update": _alone(_update, graphcast, min(rounds, 3)),
+    if not small and _alone(deadline, _device).get("device") == "cpu":
+        raise SystemExit("JAX finds no GPU or TPU. Try accelerator-small.")
+    parts: dict[str, tuple[Any, ...]] = {
+        "tests": (_tests,),
+        "gencast_30_steps": (_forecast, gencast, 2, 30),
+        "graphcast_10_days": (_forecast, graphcast, 40, 40),
+        "graphcast_update": (_update, graphcast, min(rounds, 3)),
+        "gencast_update": (_update, gencast, min(rounds, 3)),
+        "fgn_10_days": (_forecast, fgn, 5, 40),
     }
-    return result | {"total_seconds": round(time.perf_counter() - began)}
+    results = {name: _alone(deadline, *part) for name, part in parts.items()}
+    return results | {"failed": [name for name, x in results.items() if "error" in x]}
 
 
-def _alone(measure: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
+def _alone(deadline: float, *part: Any) -> dict[str, Any]:
+    if (seconds := int(deadline - time.monotonic())) < 1:
+        return {"error": "No time was left."}
     with new_process() as process:
-        job = process.submit(measure, *arguments)
+        process.submit(signal.alarm, seconds)
+        job = process.submit(*part)
         result = (
             {"error": repr(job.exception())[:500]} if job.exception() else job.result()
         )
     print(result, file=sys.stderr, flush=True)
     return result
+
+
+def _device() -> dict[str, Any]:
+    return {"device": jax.devices()[0].device_kind}
+
+
+def _tests() -> dict[str, Any]:
+    import pytest
+
+    os.environ["NEURALWX_TEST_ACCELERATOR"] = "1"
+    with contextlib.redirect_stdout(sys.stderr):
+        status = pytest.main(["-q", "--capture=sys", str(_TESTS)])
+    return _device() | ({"error": "Tests failed."} if status else {})
 
 
 def _forecast(workload: Workload, timed: int, steps: int) -> dict[str, Any]:
@@ -82,7 +97,7 @@ def _forecast(workload: Workload, timed: int, steps: int) -> dict[str, Any]:
         start = time.perf_counter()
         forcings = itertools.chain([past], itertools.repeat(future, count))
         for step in stepper.run(batch.inputs, forcings, keys):
-            assert np.isfinite(step.peaks).all()
+            assert np.isfinite(step.peaks).all() and not step.gaps.any()
         return time.perf_counter() - start
 
     seconds(1)
@@ -91,7 +106,7 @@ def _forecast(workload: Workload, timed: int, steps: int) -> dict[str, Any]:
 
 
 def _update(workload: Workload, rounds: int) -> dict[str, Any]:
-    """A whole update on one example, with every part rematerialised."""
+    """A whole update on one example, rematerialised as the preset's first phase is."""
     began = time.perf_counter()
     model, config = workload.blueprint().build(), workload.config
     objective = create_objective(
@@ -104,7 +119,7 @@ def _update(workload: Workload, rounds: int) -> dict[str, Any]:
         objective,
         optimizer,
         lambda step: 1e-4,
-        attributes={"rematerialize": model.parts},
+        attributes={"rematerialize": config.phases[0].rematerialize},
     )
     weights, skeleton = weights_of(model), Skeleton.of(model)
     mesh = create_mesh(devices=jax.devices()[:1])
@@ -124,8 +139,7 @@ def _update(workload: Workload, rounds: int) -> dict[str, Any]:
 
 
 def _figures(seconds: float, ready: float) -> dict[str, Any]:
-    return {
-        "device": jax.devices()[0].device_kind,
+    return _device() | {
         "seconds": round(seconds, 3),
         "seconds_to_build_and_compile": round(ready),
         "peak_gb": round(peak_memory_bytes() / 1e9, 1),

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import math
 from typing import Any
 from unittest import mock
 
@@ -16,23 +17,20 @@ _PAPER_WIDTH = 512
 _SAMPLE_ROUNDS = 15
 
 
-def sample(rounds: int, width: int = G.options.width) -> dict[str, Any]:
-    rounds = -(-rounds // _SAMPLE_ROUNDS)
-    return _compare("forecast", G.resized(width=width), rounds)
+def sample(rounds: int, **sizes: int) -> dict[str, Any]:
+    return _compare("forecast", G.resized(**sizes), math.ceil(rounds / _SAMPLE_ROUNDS))
 
 
-def train(rounds: int, width: int = G.options.width) -> dict[str, Any]:
+def train(rounds: int, **sizes: int) -> dict[str, Any]:
     cases = {
-        f"mesh_{r}": _compare(
-            "train", G.resized(width=width, mesh_refinements=r), rounds
-        )
+        f"mesh_{r}": _compare("train", G.resized(**sizes, mesh_refinements=r), rounds)
         for r in (4, 5)
     }
     ratios = [case["ratio"] for case in cases.values()]
     return {"ratio": min(ratios) if all(ratios) else None, **cases}
 
 
-wide_sample = functools.partial(sample, width=_PAPER_WIDTH)
+wide_sample = functools.partial(sample, width=_PAPER_WIDTH, noise_levels=5)
 wide_train = functools.partial(train, width=_PAPER_WIDTH)
 
 
@@ -60,7 +58,7 @@ def _compare(work: str, workload: Workload, rounds: int) -> dict[str, Any]:
     from benchmarks import gencast_peer
 
     # Together its settings would not fit in memory. Each is tried alone, on a short sampler.
-    short = workload.resized(noise_levels=1)
+    short = workload.resized(noise_levels=2)
     settings = {
         attention + suffix: (attention, flags)
         for attention in gencast_peer.ATTENTION
@@ -70,16 +68,13 @@ def _compare(work: str, workload: Workload, rounds: int) -> dict[str, Any]:
         name: trial(functools.partial(gencast_peer.side, work, short, *setting))
         for name, setting in settings.items()
     }
-    fastest = min(trials, key=lambda name: trials[name].seconds)
+    fastest = min(trials, key=lambda name: trials[name].seconds or math.inf)
+    peer = functools.partial(gencast_peer.side, work, workload, *settings[fastest])
     result = race(
         functools.partial(
             _ours, work, workload, gencast_peer.create(workload).weights()
         ),
-        {
-            fastest: functools.partial(
-                gencast_peer.side, work, workload, *settings[fastest]
-            )
-        },
+        {fastest: peer} if trials[fastest].seconds else {},
         rounds,
         tolerance=1e-3,
     )

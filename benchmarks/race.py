@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import multiprocessing
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -74,15 +75,17 @@ def race(
 
 
 class Trial(NamedTuple):
-    seconds: float
+    seconds: float | None  # None if it would not fit in memory
     temporary_mib: int
 
 
 def trial(build: Builder) -> Trial:
     """One warm call, with the machine to itself."""
     with new_process() as worker:
-        _, memory = worker.submit(_start, build).result()
-        return Trial(round(worker.submit(_time).result(), 4), round(memory / 2**20))
+        memory = worker.submit(_build, build).result()
+        fits = memory < 0.8 * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        times = [worker.submit(_time).result() for _ in range(2 if fits else 0)]
+        return Trial(round(times[-1], 4) if fits else None, round(memory / 2**20))
 
 
 def new_process() -> ProcessPoolExecutor:
@@ -105,13 +108,15 @@ def matmul_rate() -> float:
     return 2 * 2048**3 / min(_seconds(lambda: product(x)) for _ in range(10))
 
 
-def _start(build: Builder) -> tuple[Mapping[str, np.ndarray], int]:
+def _build(build: Builder) -> int:
     global _side
     keep_freed_memory()
     _side = build()
-    memory = (
-        _side.compiled.memory_analysis().temp_size_in_bytes if _side.compiled else 0
-    )
+    return _side.compiled.memory_analysis().temp_size_in_bytes if _side.compiled else 0
+
+
+def _start(build: Builder) -> tuple[Mapping[str, np.ndarray], int]:
+    memory = _build(build)
     return _side.outputs(jax.device_get(_side.call())), memory
 
 

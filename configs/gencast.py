@@ -119,6 +119,7 @@ def quarter_degree() -> ConfigDict:
     config = one_degree()
     config.model.mesh_refinements = 6
     config.model.hops = 32
+    config.init_changes = ("mesh_refinements", "hops")
     config.data.grid = ""
     config.data.statistics_samples = 64
     config.optimizer.learning_rate = 1e-4

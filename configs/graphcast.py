@@ -100,6 +100,8 @@ def quarter_degree() -> ConfigDict:
         # 3e-4 of the optimiser's rate of 1e-3.
         to_config(Phase(11.0, rollouts, schedule="constant", peak=3e-4)),
     )
+    for phase in config.phases:
+        phase.rematerialize = GraphCast.parts
     config.ema_steps = 1000
     config.log_every = 100
     config.eval_every = 5000
@@ -111,6 +113,8 @@ def one_degree() -> ConfigDict:
     """DeepMind's GraphCast_small."""
     config = quarter_degree()
     config.model.mesh_refinements = 5
+    for phase in config.phases:
+        phase.rematerialize = ()
     config.data.path = WEATHERBENCH_13
     config.data.levels = LEVELS_13
     config.data.grid = "360x181"

@@ -1,4 +1,7 @@
-"""A small GraphCast on a simulated atmosphere, in a few minutes on a laptop."""
+"""A small ensemble on a simulated atmosphere, in a few minutes on a laptop.
+
+It is FGN, trained with the CRPS on ever longer rollouts and forecast from its EMA.
+"""
 
 from ml_collections import ConfigDict
 
@@ -7,14 +10,17 @@ from neuralwx.weather.selection import SIMULATED
 
 
 def get_config() -> ConfigDict:
-    config = load_config("graphcast:small")
+    config = load_config("fgn:small")
     config.data.path = SIMULATED
     config.data.input_frames = 2
     config.data.optional_frames = 0
     config.model.neighbours = 1
     config.model.width = 64
-    config.model.layers = 3
-    config.steps = 1000
-    config.phases[1].rollout_steps = (4,)
-    config.eval_every = config.checkpoint_every = config.lookback_steps = 500
+    config.model.layers = 1
+    config.steps = 900
+    config.phases[2].rollout_steps = (3,)
+    config.ema_steps = 50
+    config.eval_every = 0
+    config.eval_members = config.final_eval_starts = 4
+    config.checkpoint_every = config.lookback_steps = 300
     return config

@@ -14,6 +14,7 @@ from synthetic import plain_task, random_weights
 
 from neuralwx.geometry.grids import Grid
 from neuralwx.geometry.icosahedron import mesh_hierarchy
+from neuralwx.layers.attention_kernels import choose_kernel
 from neuralwx.layers.harmonics import sphere_of
 from neuralwx.layers.hop_attention import HopAttention
 from neuralwx.layers.spherical_noise import SphericalNoise
@@ -32,6 +33,14 @@ def test_attention_at_the_papers_head_width(dtype, limit):
     assert (
         max(attention_errors(HopAttention(mesh, 4), mesh, 4, dtype, features=128))
         < limit
+    )
+
+
+def test_an_accelerator_gets_a_fused_kernel():
+    backend = jax.default_backend()
+    expected = {"cpu": "plain", "gpu": "cudnn_flash", "tpu": "tpu_flash"}[backend]
+    assert (
+        choose_kernel(backend, jnp.ones((1, 1, 128), jnp.bfloat16)).__name__ == expected
     )
 
 

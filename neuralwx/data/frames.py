@@ -1,6 +1,7 @@
 """A dataset as arrays of channels on a grid, looked up by time."""
 
 import dataclasses
+import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +15,8 @@ from neuralwx.data.task import Task
 from neuralwx.errors import UserError
 from neuralwx.geometry.grids import Grid
 from neuralwx.geometry.regridding import regrid
+
+logger = logging.getLogger(__name__)
 
 # Data up to this size is decoded once and kept.
 MEMORY_BUDGET = 2**30
@@ -115,4 +118,24 @@ def adopt_grid(task: Task, data: xr.Dataset, grid: Grid) -> Task:
         else field
         for channel, field in task.static.items()
     }
-    return dataclasses.replace(task, static=static)
+    return _with_land_masked(dataclasses.replace(task, static=static), data)
+
+
+def _with_land_masked(task: Task, data: xr.Dataset) -> Task:
+    """A published model stores no mask, and some analyses fill the land with a constant."""
+    sea, land = Channel("sea_surface_temperature"), Channel("land_sea_mask")
+    if (
+        sea.variable not in task.patchy
+        or sea in task.missing
+        or land not in task.static
+    ):
+        return task
+    latest = require(data, sea.variable).isel(time=[-1], missing_dims="ignore")
+    if read(latest.to_dataset())[sea.variable].isnull().any():
+        return task
+    logger.info(
+        f"{sea} has values over land. They are left out where {land} is over 0.5."
+    )
+    return dataclasses.replace(
+        task, missing={**task.missing, sea: task.static[land] > 0.5}
+    )

@@ -83,6 +83,10 @@ class Windows:
         if self._hold:
             prescribed[task.input_frames :] = prescribed[task.input_frames - 1]
         inputs, targets = np.split(values, [task.input_frames])
+        for position, channel in enumerate(task.channels):
+            if channel.variable in task.patchy and channel in task.input_channels:
+                # Where an input is missing there is no prediction to compare.
+                targets[:, position, np.isnan(inputs[:, position]).any(axis=0)] = np.nan
         return Window(inputs, targets, task.forcing_fields(times, prescribed))
 
     def whole(self, index: int) -> Window:

@@ -15,7 +15,7 @@ from neuralwx.data.task import Task
 from neuralwx.data.times import format_duration, format_time
 from neuralwx.errors import UserError
 from neuralwx.inference.initial_states import InitialStates
-from neuralwx.inference.stepper import Stepper, member_keys
+from neuralwx.inference.stepper import Selection, Stepper, member_keys
 
 logger = logging.getLogger(__name__)
 
@@ -35,49 +35,43 @@ def run_ensemble(
     Float[np.ndarray, "start member lead channel latitude longitude"], list[str]
 ]:
     """The forecast, and a sentence for each member that blew up."""
-    positions = [task.channels.index(c) for c in kept]
-    floor = np.array(
-        [0 if c.variable in task.non_negative else -np.inf for c in kept], "f4"
+    selection = Selection(
+        np.array([task.channels.index(c) for c in kept]),
+        np.array(
+            [0 if c.variable in task.non_negative else -np.inf for c in kept], "f4"
+        ),
     )
     values = _allocate(
         (len(initial.starts), members, len(leads), len(kept), *task.grid.shape)
     )
     limits, failures = _limits(task), {}
     pairs = np.array(list(itertools.product(range(len(values)), range(members))))
-    with tqdm(
-        desc="Forecast",
-        total=len(pairs) * len(leads),
-        unit="step",
-        delay=2,
-        leave=False,
-    ) as bar:
-        for first in range(0, len(pairs), stepper.size):
-            own = pairs[first : first + stepper.size]
+    total = len(pairs) * len(leads)
+    with tqdm(desc="Forecast", total=total, unit="step", delay=2, leave=False) as bar:
+        for own in np.split(pairs, range(stepper.size, len(pairs), stepper.size)):
             indices, numbers = np.resize(own, (stepper.size, 2)).T
             starts = initial.starts[indices]
-            frames = {time: initial.read(time) for time in set(starts)}
+            by_start = {time: initial.read(time) for time in set(starts)}
+            frames = np.stack([by_start[time] for time in starts])
+            gaps = (
+                np.isnan(frames[:, task.optional_frames :]).any(axis=1).sum(axis=(2, 3))
+            )
             forcings = zip(
                 *(initial.forcings(time, leads) for time in starts), strict=True
             )
-            steps = stepper.run(
-                np.stack([frames[time] for time in starts]),
-                map(np.stack, forcings),
-                member_keys(seed, starts, numbers),
-            )
+            keys = member_keys(seed, starts, numbers)
+            steps = stepper.run(frames, map(np.stack, forcings), keys, selection)
             for lead, step in enumerate(steps):
-                for (index, number), fields, peaks in zip(own, *step, strict=False):
-                    np.maximum(
-                        fields[positions],
-                        floor[:, None, None],
-                        out=values[index, number, lead],
-                    )
-                    if (index, number) not in failures and not (peaks <= limits).all():
-                        failures[index, number] = (
-                            f"Member {number} from {format_time(initial.starts[index])} blew up "
-                            f"in {task.channels[np.argmin(peaks <= limits)]} after "
-                            f"{format_duration(leads[lead])}."
+                values[*own.T, lead] = step.fields[: len(own)]
+                for device, channel in np.argwhere(
+                    (step.peaks > limits) | (step.gaps > gaps)
+                ):
+                    if (member := (starts[device], numbers[device])) not in failures:
+                        failures[member] = (
+                            f"Member {member[1]} from {format_time(member[0])} blew up in "
+                            f"{task.channels[channel]} after {format_duration(leads[lead])}."
                         )
-                        logger.warning(failures[index, number])
+                        logger.warning(failures[member])
                 bar.update(len(own))
     for position, channel in enumerate(kept):
         if channel in task.missing:

@@ -1,13 +1,15 @@
 """Running a simulator on arrays, one compiled step at a time."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from neuralwx.models.simulator import Simulator, rollout, step_key
 from neuralwx.parallel.compilation import jit
@@ -16,10 +18,18 @@ from neuralwx.training.state import Skeleton, Weights, fill_cache, weights_of
 
 
 class Step(NamedTuple):
-    """The fields after a step, and the greatest magnitude in each."""
+    """After a step: the fields that are kept and, of all, the greatest size and the NaN."""
 
-    fields: Float[np.ndarray, "device channel latitude longitude"]
+    fields: Float[np.ndarray, "device kept latitude longitude"]
     peaks: Float[np.ndarray, "device channel"]
+    gaps: Int[np.ndarray, "device channel"]
+
+
+class Selection(NamedTuple):
+    """The channels to keep, by position, and the least value that each may have."""
+
+    positions: Int[np.ndarray | Array, " kept"]
+    floors: Float[np.ndarray | Array, " kept"]
 
 
 class Stepper:
@@ -34,15 +44,21 @@ class Stepper:
         parts = Skeleton.of(model), weights_of(model)
         self._skeleton, self._weights = jax.device_put(parts, replicated(mesh))
         self._cached: Skeleton | None = None
-        self._with_cache = jit(_with_cache)
+        self._cache = jit(_cache)
         self._encode = jit(_on_each(mesh, _encode))
         self._advance = jit(_on_each(mesh, _advance), donate_argnums=1)
 
     def fill_cache(self) -> None:
-        self._cached = self._with_cache(self._skeleton, self._weights)
+        cached = self._cache(self._skeleton, self._weights)
+        constants = [*self._skeleton.constants, *cached.constants]
+        self._cached = dataclasses.replace(cached, constants=constants)
 
     def run(
-        self, frames: np.ndarray, forcings: Iterator[np.ndarray], keys: PRNGKeyArray
+        self,
+        frames: np.ndarray,
+        forcings: Iterator[np.ndarray],
+        keys: PRNGKeyArray,
+        selection: Selection | None = None,
     ) -> Iterator[Step]:
         """Every array leads with the device. `forcings` gives the inputs', then each step's."""
         first = next(forcings)  # Unusable data says so before anything is compiled.
@@ -50,14 +66,14 @@ class Stepper:
             self.fill_cache()
         model = self._cached, self._weights
         state = self._encode(model, frames, first, keys)
+        selections = jax.tree.map(lambda x: np.tile(x, (self.size, 1)), selection)
         previous = None
         for done, forcing in enumerate(forcings):
-            state, step = self._advance(
-                model, state, forcing, keys, np.full(len(keys), done)
-            )
+            counts = np.full(self.size, done)
+            state, step = self._advance(model, state, forcing, keys, counts, selections)
             if previous is not None:  # Fetched while the devices work on the next.
                 yield Step(*jax.device_get(previous))
-            previous = step
+            previous = jax.copy_to_host_async(step)
         yield Step(*jax.device_get(previous))
 
 
@@ -83,10 +99,13 @@ def _on_each(mesh: Mesh, function: Callable[..., PyTree]) -> Callable[..., PyTre
     return lambda model, *arguments: mapped(model, arguments)
 
 
-def _with_cache(skeleton: Skeleton, weights: Weights) -> Skeleton:
+def _cache(skeleton: Skeleton, weights: Weights) -> Skeleton:
+    """With the cache as its only constant: any other would come back as a copy."""
     model = skeleton.bind(weights)
     fill_cache(model)
-    return Skeleton.of(model)
+    return dataclasses.replace(
+        Skeleton.of(model), constants=[nnx.state(model, nnx.Cache)]
+    )
 
 
 def _encode(
@@ -96,7 +115,17 @@ def _encode(
 
 
 def _advance(
-    model: Simulator, state: PyTree, forcings: Array, key: PRNGKeyArray, done: Array
-) -> tuple[PyTree, tuple[Array, Array]]:
+    model: Simulator,
+    state: PyTree,
+    forcings: Array,
+    key: PRNGKeyArray,
+    done: Array,
+    selection: Selection | None,
+) -> tuple[PyTree, tuple[Array, ...]]:
     state, (fields,) = rollout(model, state, forcings, key, done)
-    return state, (fields, jnp.nanmax(abs(fields), axis=(1, 2)))
+    checks = jnp.nanmax(abs(fields), axis=(1, 2)), jnp.isnan(fields).sum(axis=(1, 2))
+    if selection:
+        fields = jnp.maximum(
+            fields[selection.positions], selection.floors[:, None, None]
+        )
+    return state, (fields, *checks)

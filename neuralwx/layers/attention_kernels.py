@@ -89,7 +89,7 @@ def _product(axes: str, first: Array, second: Array) -> Array:
 def cudnn_flash(queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
     return jax.nn.dot_product_attention(
         *(x.swapaxes(1, 2) for x in (queries, keys, values)),
-        mask=_for_each_head(mask, queries),
+        mask=mask.swapaxes(1, 2)[:, None],
         scale=1.0,
         implementation="cudnn",
     ).swapaxes(1, 2)
@@ -102,14 +102,11 @@ def tpu_flash(queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries
     sizes = flash_attention.BlockSizes(
         **dict.fromkeys(names, FUSED_BLOCK) | {"block_b": 1}
     )
-    bias = jnp.where(_for_each_head(mask, queries), 0, _MASKED).astype(queries.dtype)
+    bias = jnp.where(mask.swapaxes(1, 2)[:, None], 0, _MASKED).astype(queries.dtype)
+    bias = jnp.repeat(bias, queries.shape[1], axis=1)
     return flash_attention.flash_attention(
         queries, keys, values, bias, block_sizes=sizes
     )
-
-
-def _for_each_head(mask: Mask, queries: Queries) -> Bool[Array, "tile head query key"]:
-    return jnp.repeat(mask.swapaxes(1, 2)[:, None], queries.shape[1], axis=1)
 
 
 def _has_cudnn_attention() -> bool:

@@ -19,7 +19,8 @@ from neuralwx.layers.mlp import MLP
 
 Embedding = tuple[Array, ...]
 
-_DECODER_BLOCKS = 8
+_BLOCKS = 8
+_LARGEST_WHOLE_GRID = 2**27  # points × width
 
 
 class _Bridge(nnx.Module):
@@ -148,34 +149,30 @@ class Decoder(_Bridge):
 
     def __call__(
         self,
-        embedding: Embedding,
+        embedding: Embedding | None,
         grid: Float[Array, "grid width"],
         mesh: Float[Array, "mesh width"],
         condition: Condition,
     ) -> Float[Array, "grid output"]:
-        (edges,) = embedding
-        return self.output_mlp(self._send(self.edges, edges, mesh, grid, condition))
+        """With no `embedding` it is rematerialised.
 
-    def rematerialized(
-        self,
-        grid: Float[Array, "grid width"],
-        mesh: Float[Array, "mesh width"],
-        condition: Condition,
-    ) -> Float[Array, "grid output"]:
-        """The same, a block of the grid at a time.
-
-        The backward pass begins here, so recomputing all of it at once would save nothing.
+        That, or a large grid, goes a block at a time. The backward pass begins here, so
+        recomputing all of it at once would save nothing.
         """
 
-        @jax.checkpoint
-        def block(inputs: tuple[Edges, Array]) -> Array:
-            edges, grid = inputs
-            embedded = self._embed_edges(edges, grid.dtype)
+        def decode(inputs: tuple[Edges, Embedding | None, Array]) -> Array:
+            edges, embedding, grid = inputs
+            (embedded,) = embedding or (self._embed_edges(edges, grid.dtype),)
             return self.output_mlp(self._send(edges, embedded, mesh, grid, condition))
 
+        if embedding and grid.size <= _LARGEST_WHOLE_GRID:
+            return decode((self.edges, embedding, grid))
         blocks = (
-            self.edges.in_blocks(_DECODER_BLOCKS),
-            split_rows(grid, _DECODER_BLOCKS),
+            self.edges.in_blocks(_BLOCKS),
+            jax.tree.map(
+                lambda x: split_rows(x, _BLOCKS, self.edges.degree or 1), embedding
+            ),
+            split_rows(grid, _BLOCKS),
         )
-        outputs = jax.lax.map(block, blocks)
+        outputs = jax.lax.map(decode if embedding else jax.checkpoint(decode), blocks)
         return outputs.reshape(-1, outputs.shape[-1])[: len(grid)]

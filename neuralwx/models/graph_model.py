@@ -242,9 +242,10 @@ class GraphModel(Simulator):
         mesh = self.processor(
             self._embedding("processor"), mesh, condition, self._wrap("processor")
         )
-        if "decoder" in self.rematerialize:
-            return self.decoder.rematerialized(grid, mesh, condition)
-        return self.decoder(self._embedding("decoder"), grid, mesh, condition)
+        embedding = (
+            None if "decoder" in self.rematerialize else self._embedding("decoder")
+        )
+        return self.decoder(embedding, grid, mesh, condition)
 
     def _wrap(self, part: str) -> Wrap:
         return (

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -28,6 +29,7 @@ _CONTENTS = (CHECKPOINTS, METRICS, RESTARTS, MODEL, PROFILE, REPORT, CONFIG)
 _FREE_FIELDS = {
     "steps", "microbatch_size", "mesh", "log_every", "eval_every", "checkpoint_every",
     "lookback_steps", "max_restarts", "spike_factor", "profile_start", "profile_steps",
+    "rematerialize",
 }  # fmt: skip
 
 
@@ -137,7 +139,8 @@ class RunFolder:
         )
         for name in sorted(stored.keys() | current.keys()):
             before, now = stored.get(name), current.get(name)
-            if before != now and name.split(".")[0] not in _FREE_FIELDS:
+            field = re.sub(r"^phases\[\d+\]\.rematerialize$", "rematerialize", name)
+            if before != now and field.split(".")[0] not in _FREE_FIELDS:
                 raise UserError(
                     f"{name} is {now!r}, but the run in {self.path} was started with "
                     f"{before!r}. Set it back to resume, or use another --workdir."

@@ -28,6 +28,8 @@ from neuralwx.weather.selection import (
     choose_step,
 )
 
+_SAMPLES_FOR_MASKS = 16
+
 
 def frames_of(split: Split, channels: tuple[Channel, ...], grid: Grid) -> Frames:
     frames = Frames(split.data, channels, grid)
@@ -103,7 +105,20 @@ def inherit_task(source: Blueprint, options: DataOptions, train: Split) -> Task:
             )
     if not source.model_class.tied_to_grid:
         task = adopt_grid(task, train.data, choose_grid(options, train))
-    return dataclasses.replace(task, non_negative=_non_negative(task.channels))
+    missing = _widened_masks(task, train)
+    return dataclasses.replace(
+        task, missing=missing, non_negative=_non_negative(task.channels)
+    )
+
+
+def _widened_masks(task: Task, train: Split) -> dict[Channel, np.ndarray]:
+    """Another dataset, or a finer grid, has another coast."""
+    if not task.missing:
+        return {}
+    frames = Frames(train.data, tuple(task.missing), task.grid)
+    times = train.times[frames.has(train.times)]
+    own = compute_statistics(frames, times, task.step, _SAMPLES_FOR_MASKS).missing
+    return {c: mask | own.get(c, False) for c, mask in task.missing.items()}
 
 
 def sample_windows(

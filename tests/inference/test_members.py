@@ -109,30 +109,33 @@ def test_raw_gradients_do_not_depend_on_the_ensemble_axis(planned, path, name, l
 class ThirdIsUnstable(Simulator):
     stochastic = True
 
+    def __init__(self, growth):
+        self.growth = growth
+
     def encode(self, frames, forcings, key):
         is_third = key == step_key(
             member_keys(0, np.array([START]), np.array([2]))[0], 0
         )
-        return frames[-1], jnp.where(is_third, 10.0, 1.0)
+        return frames[-1], jnp.where(is_third, self.growth, 1.0)
 
     def advance(self, state, forcings, key):
         fields, growth = state
-        return fields.at[1].multiply(growth), growth
+        return fields.at[1, 3, 4].multiply(growth), growth
 
     def decode(self, state):
         return state[0]
 
 
-def test_a_member_that_blows_up_is_named_and_the_others_are_kept(caplog):
+@pytest.mark.parametrize("growth, lead", [(10.0, "18h"), (np.nan, "6h")])
+def test_a_member_that_blows_up_is_named_and_the_others_are_kept(caplog, growth, lead):
     task = plain_task([("a",), ("b",)], input_frames=1)
     data = task.to_dataset(np.full((1, 2, 8, 16), 2.0), ["time"], task.channels)
-    model = Forecaster(Blueprint(ThirdIsUnstable, None, task), {}, ThirdIsUnstable())
-    forecast = model.forecast(data.assign_coords(time=[START]), lead="24h", members=4)
-    last = (
-        forecast["b"]
-        .isel(prediction_timedelta=-1)
-        .max(["time", "latitude", "longitude"])
+    model = Forecaster(
+        Blueprint(ThirdIsUnstable, None, task), {}, ThirdIsUnstable(growth)
     )
-    assert list(last.values) == [2, 2, 20_000, 2]
-    message = "Member 2 from 2020-01-01T00:00 blew up in b after 18h."
+    forecast = model.forecast(data.assign_coords(time=[START]), lead="24h", members=4)
+    np.testing.assert_array_equal(
+        forecast["b"][0, :, -1, 3, 4], [2, 2, 2 * growth**4, 2]
+    )
+    message = f"Member 2 from 2020-01-01T00:00 blew up in b after {lead}."
     assert forecast.attrs["failures"] == message and message in caplog.text

@@ -265,6 +265,13 @@ def test_published_weights_give_the_plain_forecast(published, monkeypatch):
         np.testing.assert_allclose(forecast[name], values, atol=1e-4)
 
 
+def test_a_constant_over_land_is_not_read_as_sea(published):
+    model = neuralwx.load(published[0] / "model.npz", stats=published[0] / "model.json")
+    xr.testing.assert_identical(
+        *(model.forecast(x, lead="6h") for x in (DATA, DATA.fillna(273.15)))
+    )
+
+
 @pytest.mark.parametrize(
     "text, message",
     [
@@ -315,12 +322,13 @@ def test_the_anchor_weighs_a_shift_of_the_whole_field_more_than_a_pattern():
     assert losses == pytest.approx([1.3, 1])
 
 
-def test_training_learns_spread_and_trains_around_patchy_targets(train, tmp_path):
+def test_training_learns_spread_and_trains_around_patchy_fields(train, tmp_path):
     data = waves()
     data["radius"] = data["total_precipitation_6hr"].where(lambda x: x > 0).drop_attrs()
+    data["cloud_top"] = 1e6 * data["radius"]
     data.to_netcdf(tmp_path / "data.nc")
     run = train(
-        "fgn:tiny", tmp_path / "run", f"data.path={tmp_path}/data.nc", "data.patchy=radius",
+        "fgn:tiny", tmp_path / "run", f"data.path={tmp_path}/data.nc", "data.patchy=radius,cloud_top",
         "data.output_only=radius", "steps=80", "optimizer.learning_rate=1e-2", "eval_leads=6h",
         "phases[0].rollout_steps=(1,)",
     )  # fmt: skip

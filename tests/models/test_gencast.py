@@ -79,6 +79,21 @@ def test_a_fine_tune_can_change_the_mesh_and_the_sampler(planned, run, path):
     assert (options.mesh_refinements, options.noise_levels, options.hops) == (2, 5, 2)
 
 
+def test_a_fine_tune_on_a_finer_grid_takes_its_coast(planned, run, tmp_path):
+    fine = waves(grid="32x16")
+    fine[SEA] = (
+        fine["temperature"].sel(level=850, drop=True).where(fine["land_sea_mask"] == 0)
+    )
+    fine.to_netcdf(tmp_path / "fine.nc")
+    _, (stage,), _ = planned(
+        "gencast:tiny", f"data.path={tmp_path}/fine.nc", f"init_from={run}"
+    )
+    is_missing = np.isnan(stage.source[0].inputs).any(axis=(0, 1))
+    assert (
+        is_missing[fine["land_sea_mask"].values > 0].all() and is_missing.mean() < 0.5
+    )
+
+
 def test_missing_values_enter_as_the_fill_and_have_a_target_of_zero():
     task = plain_task([("a",)], "4x2", constants={"fill/a": np.array(-3.0)})
     normalization = ResidualNormalization(task)

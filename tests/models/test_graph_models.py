@@ -77,6 +77,17 @@ def test_each_part_saves_memory_when_rematerialised(part, sizes):
     assert temporary_bytes(part) < 0.9 * temporary_bytes()
 
 
+def test_a_large_grid_is_decoded_in_blocks_to_the_same_result(monkeypatch):
+    model, start = case(FGN)
+
+    def advance():
+        return jax.jit(lambda x: x.advance(start, start.forcings[0], KEY))(model)
+
+    whole = advance()
+    monkeypatch.setattr("neuralwx.layers.grid_mesh._LARGEST_WHOLE_GRID", 0)
+    chex.assert_trees_all_close(advance(), whole, atol=1e-5)
+
+
 def test_the_sampler_repeats_only_what_depends_on_the_noise():
     model, start = case(GenCast, noise_levels=2)
     model.fill_cache()
