@@ -13,7 +13,7 @@ from neuralwx.layers.linear import precision_for, widen
 Queries = Float[Array, "tile head query feature"]
 Keys = Float[Array, "tile head key feature"]
 Mask = Bool[Array, "tile key query"]
-Kernel = Callable[[Array, Array, Array, Array], Array]
+Kernel = Callable[..., Array]  # (queries, keys, values, mask) → outputs
 
 # What the fused kernels need the numbers of queries and keys to be multiples of.
 FUSED_BLOCK = 256
@@ -88,7 +88,9 @@ def _product(axes: str, first: Array, second: Array) -> Array:
 
 def cudnn_flash(queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
     return jax.nn.dot_product_attention(
-        *(x.swapaxes(1, 2) for x in (queries, keys, values)),
+        queries.swapaxes(1, 2),
+        keys.swapaxes(1, 2),
+        values.swapaxes(1, 2),
         mask=mask.swapaxes(1, 2)[:, None],
         scale=1.0,
         implementation="cudnn",
