@@ -90,6 +90,8 @@ class Forecaster:
           Fields on `time` (the start), `number` for two or more members,
           `prediction_timedelta`, `level`, `latitude` and `longitude`.
         """
+        if not 0 <= seed < 2**32:
+            raise UserError(f"seed is {seed}. Give one from 0 to {2**32 - 1}.")
         data = open_dataset(data)
         self._adapt(data)
         variant = surface_pressure, fix_mean_pressure

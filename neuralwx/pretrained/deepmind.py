@@ -102,8 +102,14 @@ def read_tables(
                 raise UserError(
                     f"Cannot read the statistics in {folder}: {error}."
                 ) from error
+    absent = [path.name for path in paths if not path.is_file()]
+    problem = (
+        f"{stats} has no {absent[0]}"
+        if stats
+        else f"{weights.name} needs its statistics"
+    )
     raise UserError(
-        f"{weights.name} needs its statistics. Give the folder that holds "
+        f"{problem}. Give the folder that holds "
         f"{', '.join(f'{name}.nc' for name in names)} as --stats (in training, --config.init_stats)."
     )
 

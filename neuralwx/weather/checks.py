@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 from neuralwx.data.names import QUANTITIES
 from neuralwx.data.task import Task
 from neuralwx.errors import UserError
+from neuralwx.losses.ensemble import anchored_crps, weighted_crps
 from neuralwx.losses.terms import Term
 from neuralwx.models.gencast import GenCast
 from neuralwx.models.simulator import Simulator
@@ -28,6 +29,11 @@ def check_config(
             raise UserError(
                 f"This {type(model).__name__} is deterministic, so {name} must be 1."
             )
+    largest = max(phase.members or config.members for phase in phases)
+    if config.loss in (weighted_crps, anchored_crps) and largest < 2:
+        raise UserError(
+            "The CRPS of one member teaches no spread. Set members to 2 or more."
+        )
     _check_loss_weights(config, model, task)
     for term in terms:
         _check_term(config, model, task, term)

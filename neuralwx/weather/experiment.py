@@ -186,5 +186,9 @@ def _starting_model(
     blueprint = Blueprint(config.model_class, model_options, task, config.precision)
     model = blueprint.build(config.seed)
     if config.init_from:
-        model = with_weights(model, source.weights)
+        try:
+            model = with_weights(model, source.weights)
+        except UserError as error:
+            changes = f"with init_changes={','.join(config.init_changes)}"
+            raise UserError(f"init_from does not fit {changes}. {error}") from None
     return blueprint, model, frames

@@ -88,6 +88,7 @@ def test_input_on_another_grid_is_regridded(model):
         (DATA, {"lead": "7h"}, "no multiple"),
         (DATA, {"lead": 5}, "6h or 5d"),
         (DATA, {"lead": "999999d", "start": "2020-01-02/2020-01-20/6h"}, "GB"),
+        (DATA, {"seed": 2**64}, "seed"),
         (DATA, {"members": 4}, "deterministic"),
     ],
 )

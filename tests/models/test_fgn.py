@@ -322,6 +322,11 @@ def test_the_anchor_weighs_a_shift_of_the_whole_field_more_than_a_pattern():
     assert losses == pytest.approx([1.3, 1])
 
 
+def test_one_member_is_refused(planned, waves_path):
+    with pytest.raises(UserError, match="no spread"):
+        planned("fgn:tiny", f"data.path={waves_path}", "members=1")
+
+
 def test_training_learns_spread_and_trains_around_patchy_fields(train, tmp_path):
     data = waves()
     data["radius"] = data["total_precipitation_6hr"].where(lambda x: x > 0).drop_attrs()

@@ -79,6 +79,17 @@ def test_a_fine_tune_can_change_the_mesh_and_the_sampler(planned, run, path):
     assert (options.mesh_refinements, options.noise_levels, options.hops) == (2, 5, 2)
 
 
+def test_a_fine_tune_cannot_change_the_width(planned, run, path):
+    with pytest.raises(UserError, match="init_changes=width"):
+        planned(
+            "gencast:tiny",
+            f"data.path={path}",
+            f"init_from={run}",
+            "model.width=8",
+            "init_changes=width",
+        )
+
+
 def test_a_fine_tune_on_a_finer_grid_takes_its_coast(planned, run, tmp_path):
     fine = waves(grid="32x16")
     fine[SEA] = (

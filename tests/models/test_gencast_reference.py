@@ -103,5 +103,5 @@ def test_gencast_needs_its_table_of_minima(case, tmp_path):
     shutil.copytree(
         case / "stats", tmp_path / "stats", ignore=shutil.ignore_patterns("min*")
     )
-    with pytest.raises(UserError, match=r"min_by_level\.nc"):
+    with pytest.raises(UserError, match=r"stats has no min_by_level\.nc"):
         neuralwx.load(case / "params.npz", stats=tmp_path / "stats")
