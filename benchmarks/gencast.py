@@ -21,9 +21,9 @@ def sample(rounds: int, **sizes: int) -> dict[str, Any]:
     return _compare("forecast", G.resized(**sizes), math.ceil(rounds / _SAMPLE_ROUNDS))
 
 
-def train(rounds: int, **sizes: int) -> dict[str, Any]:
+def train(rounds: int) -> dict[str, Any]:
     cases = {
-        f"mesh_{r}": _compare("train", G.resized(**sizes, mesh_refinements=r), rounds)
+        f"mesh_{r}": _compare("train", G.resized(mesh_refinements=r), rounds)
         for r in (4, 5)
     }
     ratios = [case["ratio"] for case in cases.values()]
@@ -31,7 +31,10 @@ def train(rounds: int, **sizes: int) -> dict[str, Any]:
 
 
 wide_sample = functools.partial(sample, width=_PAPER_WIDTH, noise_levels=5)
-wide_train = functools.partial(train, width=_PAPER_WIDTH)
+
+
+def wide_train(rounds: int) -> dict[str, Any]:
+    return _compare("train", G.resized(width=_PAPER_WIDTH, mesh_refinements=4), rounds)
 
 
 def scaling(rounds: int) -> dict[str, Any]:
