@@ -29,7 +29,7 @@ def case(shared):
     return shared("reference/gencast")
 
 
-def test_gencast_denoiser_reproduces_the_reference(case):
+def test_gencast_denoiser_reproduces_the_reference(case, record_property):
     published = neuralwx.load(case / "params.npz", stats=case / "stats")
     data = neuralwx.open_dataset(case / "input.nc")
     task = adopt_grid(published.blueprint.task, data, Grid.of(data))
@@ -59,7 +59,8 @@ def test_gencast_denoiser_reproduces_the_reference(case):
     for level in expected["noise_level"].values:
         ours = denoise(stacked(expected, "z"), level)
         errors = abs(ours - stacked(expected.sel(noise_level=level), "denoised"))
-        assert errors[:, ~expected["tie"].values].max() < LIMIT
+        record_property("error", worst := errors[:, ~expected["tie"].values].max())
+        assert worst < LIMIT
 
 
 def test_gencast_command_forecasts_an_ensemble_with_no_sea_over_land(
