@@ -59,7 +59,8 @@ def test_gencast_denoiser_reproduces_the_reference(case, record_property):
     for level in expected["noise_level"].values:
         ours = denoise(stacked(expected, "z"), level)
         errors = abs(ours - stacked(expected.sel(noise_level=level), "denoised"))
-        record_property("error", worst := errors[:, ~expected["tie"].values].max())
+        worst = float(errors[:, ~expected["tie"].values].max())
+        record_property("error", worst)
         assert worst < LIMIT
 
 
