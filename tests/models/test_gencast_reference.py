@@ -29,7 +29,7 @@ def case(shared):
     return shared("reference/gencast")
 
 
-def test_gencast_denoiser_reproduces_the_reference(case, record_property):
+def test_gencast_denoiser_reproduces_the_reference(case):
     published = neuralwx.load(case / "params.npz", stats=case / "stats")
     data = neuralwx.open_dataset(case / "input.nc")
     task = adopt_grid(published.blueprint.task, data, Grid.of(data))
@@ -59,9 +59,7 @@ def test_gencast_denoiser_reproduces_the_reference(case, record_property):
     for level in expected["noise_level"].values:
         ours = denoise(stacked(expected, "z"), level)
         errors = abs(ours - stacked(expected.sel(noise_level=level), "denoised"))
-        worst = float(errors[:, ~expected["tie"].values].max())
-        record_property("error", worst)
-        assert worst < LIMIT
+        assert errors[:, ~expected["tie"].values].max() < LIMIT
 
 
 def test_gencast_command_forecasts_an_ensemble_with_no_sea_over_land(
