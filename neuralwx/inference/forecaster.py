@@ -83,8 +83,8 @@ class Forecaster:
             goes on, as a climate run would. By default they stay as at the start.
           surface_pressure: add it to a NeuralGCM forecast.
           fix_mean_pressure: hold NeuralGCM's global mean surface pressure fixed.
-          devices: of JAX's default backend, to share the starts and members among; by default all of
-            this machine's.
+          devices: of JAX's default backend, to share the starts and members among;
+            by default all of this machine's.
 
         Returns:
           Fields on `time` (the start), `number` for two or more members,

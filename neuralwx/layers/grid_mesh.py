@@ -97,16 +97,10 @@ class Encoder(_Bridge):
         self.global_width = global_width
 
     def embed(self, dtype: DTypeLike) -> Embedding:
-        edges, features = (
-            self._embed_edges(self.edges, dtype),
-            self.mesh_features[...].astype(dtype),
-        )
-        return (
-            edges,
-            features
-            if self.global_width
-            else self.mesh_embedder.standardized(features),
-        )
+        mesh = self.mesh_features[...].astype(dtype)
+        if not self.global_width:
+            mesh = self.mesh_embedder.standardized(mesh)
+        return self._embed_edges(self.edges, dtype), mesh
 
     def __call__(
         self,

@@ -1,5 +1,6 @@
 """What the checkpoints of GraphCast, GenCast and FGN share: the file, task and statistics."""
 
+import dataclasses
 import zipfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -16,6 +17,7 @@ from neuralwx.errors import UserError
 from neuralwx.geometry.grids import Grid
 from neuralwx.models.blueprint import Blueprint
 from neuralwx.models.graph_model import GraphOptions
+from neuralwx.models.normalization import fill_name
 
 TABLES = ("mean_by_level", "stddev_by_level", "diffs_stddev_by_level")
 
@@ -162,4 +164,13 @@ def create_task(
             for name in targets & QUANTITIES.keys()
             if (units := QUANTITIES[name].units)
         },
+    )
+
+
+def filling(task: Task, channel: Channel, table: Table) -> Task:
+    """The task in which that input may have NaN, which is read as the table's value."""
+    return dataclasses.replace(
+        task,
+        patchy=(*task.patchy, channel.variable),
+        constants={**task.constants, fill_name(channel): np.array(table(channel))},
     )

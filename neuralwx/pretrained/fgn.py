@@ -17,7 +17,6 @@ from neuralwx.models.fgn import FGN, FGNOptions, global_rows
 from neuralwx.models.normalization import input_labels
 from neuralwx.pretrained import deepmind
 from neuralwx.pretrained.fiddle import read_fiddle
-from neuralwx.pretrained.gencast import filling
 from neuralwx.pretrained.graph_weights import (
     Weights,
     conditional_norm,
@@ -101,7 +100,7 @@ def _task(
     task = dataclasses.replace(
         task, patchy=tuple(loss.get("vars_with_nan_targets", ()))
     )
-    return filling(task, Channel(given["var_to_clean"]), table("fill_value"))
+    return deepmind.filling(task, Channel(given["var_to_clean"]), table("fill_value"))
 
 
 class _Leaves(dict[str, np.ndarray]):

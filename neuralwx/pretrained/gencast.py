@@ -1,11 +1,8 @@
 """DeepMind's GenCast checkpoints: a `.npz` file and four tables of statistics."""
 
-import dataclasses
 import math
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from neuralwx.data.channels import Channel
 from neuralwx.data.task import Task
@@ -13,7 +10,6 @@ from neuralwx.data.times import HOUR
 from neuralwx.errors import UserError
 from neuralwx.models.blueprint import Blueprint
 from neuralwx.models.gencast import GenCast, GenCastOptions
-from neuralwx.models.normalization import fill_name
 from neuralwx.pretrained import deepmind
 from neuralwx.pretrained.graph_weights import Weights, graph_networks, transformer
 
@@ -61,18 +57,9 @@ def read_gencast(
         deepmind.stored_task(arrays), 12 * HOUR, tables, spacing
     )
     if _SEA_TEMPERATURE in task.input_channels:
-        task = filling(task, _SEA_TEMPERATURE, minima)
+        task = deepmind.filling(task, _SEA_TEMPERATURE, minima)
     weights = convert_weights(arrays, options, task)
     return deepmind.Published(Blueprint(GenCast, options, task), weights, spacing)
-
-
-def filling(task: Task, channel: Channel, table: deepmind.Table) -> Task:
-    """The task in which that input may have NaN, which is read as the table's value."""
-    return dataclasses.replace(
-        task,
-        patchy=(*task.patchy, channel.variable),
-        constants={**task.constants, fill_name(channel): np.array(table(channel))},
-    )
 
 
 def convert_weights(

@@ -1,7 +1,6 @@
 """The objective of a diffusion model: to take the noise off one step's true outputs."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 
 import jax
@@ -13,8 +12,7 @@ from neuralwx.data.windows import Window
 from neuralwx.losses.denoising import denoising_loss
 from neuralwx.metrics import Metrics
 from neuralwx.models.gencast import GenCast
-from neuralwx.parallel.mesh import map_over
-from neuralwx.weather.rollouts import trajectories, without_some_frames
+from neuralwx.weather.rollouts import map_members, trajectories, without_some_frames
 from neuralwx.weather.scores import Scores
 
 # As `config.loss`, this chooses the objective.
@@ -42,13 +40,9 @@ class DenoisingObjective:
             denoise = model.denoiser(model.network(state, future[0], key))
             return denoise(clean + level * model.noise(noise_key), level) - clean, level
 
-        def example(window: Window, key: PRNGKeyArray) -> tuple[Array, Array]:
-            each = jax.random.split(key, self.members)
-            return map_over("ensemble", functools.partial(member, window))(each)
-
         if self.scores is None:
             batch = without_some_frames(self.task, batch, keys)
-        errors, levels = map_over("batch", example)(batch, keys)
+        errors, levels = map_members(member, batch, keys, self.members)
         loss, metrics = denoising_loss(self.task, self.variable_weights, errors, levels)
         if self.scores:
             forecasts = trajectories(

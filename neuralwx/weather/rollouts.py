@@ -26,6 +26,21 @@ Loss = Callable[[Task, Mapping[str, float], Array, Array], tuple[Array, Metrics]
 _SHARE_WITHOUT_FRAMES = 0.08
 
 
+def map_members(
+    member: Callable[[Window, PRNGKeyArray], PyTree],
+    batch: Window,
+    keys: PRNGKeyArray,
+    members: int,
+) -> PyTree:
+    """What `member` gives for a window and a key of its own, by example and member."""
+
+    def ensemble(window: Window, key: PRNGKeyArray) -> PyTree:
+        each = jax.random.split(key, members)
+        return map_over("ensemble", functools.partial(member, window))(each)
+
+    return map_over("batch", ensemble)(batch, keys)
+
+
 def trajectories(
     model: Simulator,
     batch: Window,
@@ -46,12 +61,7 @@ def trajectories(
             lambda a, b: jnp.concatenate([a[None], b]), observe(state), later
         )
 
-    def ensemble(window: Window, key: PRNGKeyArray) -> PyTree:
-        return map_over("ensemble", functools.partial(member, window))(
-            jax.random.split(key, members)
-        )
-
-    return map_over("batch", ensemble)(batch, keys)
+    return map_members(member, batch, keys, members)
 
 
 def encoded_truth(
