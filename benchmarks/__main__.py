@@ -7,7 +7,7 @@ import argparse
 import functools
 import json
 
-from benchmarks import accelerator, gencast, graphcast, neuralgcm
+from benchmarks import accelerator, gencast, graphcast, neuralgcm, presets
 
 BENCHMARKS = {
     "graphcast-train": graphcast.train,
@@ -18,6 +18,7 @@ BENCHMARKS = {
     "gencast-train-wide": gencast.wide_train,
     "gencast-scaling": gencast.scaling,
     "neuralgcm-forecast": neuralgcm.forecast,
+    "presets": presets.run,
     "accelerator": accelerator.run,
     "accelerator-small": functools.partial(accelerator.run, small=True),
 }

@@ -43,6 +43,24 @@ def run_command(
         sys.exit(130)
 
 
+def define_job_flags(values: flags.FlagValues) -> None:
+    flags.DEFINE_string(
+        "coordinator",
+        None,
+        "HOST:PORT of process 0. Slurm, Open MPI and TPU pods need none of these three.",
+        values,
+    )
+    flags.DEFINE_integer("num_processes", None, "In the whole job.", flag_values=values)
+    flags.DEFINE_integer("process_id", None, "This one's, from 0.", flag_values=values)
+    flags.DEFINE_integer(
+        "heartbeat_seconds",
+        30,
+        "A process that is silent for so long is taken to be dead.",
+        lower_bound=1,
+        flag_values=values,
+    )
+
+
 def refuse_arguments(unexpected: Sequence[str]) -> None:
     if unexpected:
         raise UserError(

@@ -7,7 +7,7 @@ import logging
 
 from absl import flags
 
-from neuralwx.command import run_command
+from neuralwx.command import define_job_flags, run_command
 
 FLAGS = flags.FlagValues()
 _MODEL = flags.DEFINE_string(
@@ -76,14 +76,32 @@ _OUT = flags.DEFINE_string(
 _OVERWRITE = flags.DEFINE_bool(
     "overwrite", False, "Replace the output if it exists.", flag_values=FLAGS
 )
+flags.DEFINE_integer(
+    "mesh.x", 1, "Split each member over longitude.", flag_values=FLAGS
+)
+flags.DEFINE_integer("mesh.y", 1, "Split each member over latitude.", flag_values=FLAGS)
+define_job_flags(FLAGS)
 
 
 def main() -> None:
+    from neuralwx.parallel.launch import joined
+
+    with joined(
+        FLAGS.coordinator,
+        FLAGS.num_processes,
+        FLAGS.process_id,
+        FLAGS.heartbeat_seconds,
+    ):
+        _forecast()
+
+
+def _forecast() -> None:
     from neuralwx.data.saving import check_output, save_dataset
     from neuralwx.inference.loading import load
     from neuralwx.parallel.compilation import cache_compilations
+    from neuralwx.parallel.hosts import on_leader
 
-    check_output(_OUT.value, _OVERWRITE.value)
+    on_leader(lambda: check_output(_OUT.value, _OVERWRITE.value))
     cache_compilations()
     model = load(
         _MODEL.value,
@@ -100,8 +118,10 @@ def main() -> None:
         follow_forcings=FLAGS.follow_forcings,
         surface_pressure=FLAGS.surface_pressure,
         fix_mean_pressure=FLAGS.fix_mean_pressure,
+        x=FLAGS["mesh.x"].value,
+        y=FLAGS["mesh.y"].value,
     )
-    save_dataset(forecast, _OUT.value, overwrite=_OVERWRITE.value)
+    on_leader(lambda: save_dataset(forecast, _OUT.value, overwrite=_OVERWRITE.value))
     logging.getLogger("neuralwx").info(f"Wrote {_OUT.value}")
 
 

@@ -3,9 +3,11 @@
 python -m neuralwx.train --config=graphcast:small [--workdir=RUN] [--config.a.b=value ...]
 """
 
+from collections.abc import Sequence
+
 from absl import flags
 
-from neuralwx.command import run_command
+from neuralwx.command import define_job_flags, run_command
 
 FLAGS = flags.FlagValues()
 _CONFIG = flags.DEFINE_string(
@@ -16,7 +18,10 @@ _CONFIG = flags.DEFINE_string(
     required=True,
 )
 _WORKDIR = flags.DEFINE_string(
-    "workdir", None, "The run's folder; runs/<config name> if unset.", flag_values=FLAGS
+    "workdir",
+    None,
+    "The run's folder or gs:// URL; runs/<config name> if unset.",
+    flag_values=FLAGS,
 )
 _OVERWRITE = flags.DEFINE_bool(
     "overwrite",
@@ -24,9 +29,28 @@ _OVERWRITE = flags.DEFINE_bool(
     "Delete the run in the workdir and start afresh.",
     flag_values=FLAGS,
 )
+_DRY_RUN = flags.DEFINE_bool(
+    "dry_run",
+    False,
+    "Check the config and data, compile each stage, print its costs, and write nothing.",
+    flag_values=FLAGS,
+)
+define_job_flags(FLAGS)
 
 
 def main(*overrides: str) -> None:
+    from neuralwx.parallel.launch import joined
+
+    with joined(
+        FLAGS.coordinator,
+        FLAGS.num_processes,
+        FLAGS.process_id,
+        FLAGS.heartbeat_seconds,
+    ):
+        _train(overrides)
+
+
+def _train(overrides: Sequence[str]) -> None:
     from neuralwx.configuration import config_name, load_config
     from neuralwx.errors import UserError
     from neuralwx.parallel.compilation import cache_compilations
@@ -39,7 +63,9 @@ def main(*overrides: str) -> None:
         )
     workdir = _WORKDIR.value or f"runs/{config_name(_CONFIG.value)}"
     cache_compilations()
-    config.experiment(config, RunFolder(workdir, config, _OVERWRITE.value))
+    config.experiment(
+        config, RunFolder(workdir, config, _OVERWRITE.value, _DRY_RUN.value)
+    )
 
 
 def run() -> None:

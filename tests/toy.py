@@ -16,6 +16,7 @@ from neuralwx.training.fit import fit
 from neuralwx.training.history import read_history
 from neuralwx.training.optimizers import OptimizerOptions
 from neuralwx.training.options import TrainingOptions
+from neuralwx.training.run_folder import RunFolder
 from neuralwx.training.stages import Evaluation, Examples, Stage
 
 OPTIONS = TrainingOptions(
@@ -66,16 +67,17 @@ def stage(steps, *, loss=objective, optimizer=ADAM, rate=0.05, **fields):
 
 
 def train(run, stages=None, *, model=None, devices=1, held_out=None, **options):
-    run.mkdir(exist_ok=True)
     examples = Examples(Points(3), held_out or Points(5))
-    return fit(
-        model or Linear(),
-        stages or [stage(10), stage(10, source=Points(11))],
-        Evaluation(objective, examples, Examples(Points(3), Points(7))),
-        run=run,
-        mesh=create_mesh(devices=jax.devices()[:devices]),
-        options=dataclasses.replace(OPTIONS, **options),
-    )
+    folder = RunFolder(run, {})
+    with folder.claim({}):
+        return fit(
+            model or Linear(),
+            stages or [stage(10), stage(10, source=Points(11))],
+            Evaluation(objective, examples, Examples(Points(3), Points(7))),
+            folder=folder,
+            mesh=create_mesh(devices=jax.devices()[:devices]),
+            options=dataclasses.replace(OPTIONS, **options),
+        )
 
 
 def history(run, split=None):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,28 +10,42 @@ import xarray as xr
 from jaxtyping import Bool, Float
 
 from neuralwx.data.channels import Channel, by_variable, level_index, require
+from neuralwx.data.kept import KeptFrames
+from neuralwx.data.lazy import as_slice
 from neuralwx.data.opening import read
 from neuralwx.data.precipitation import with_precipitation_totals
 from neuralwx.data.task import Task
 from neuralwx.errors import UserError
-from neuralwx.geometry.grids import Grid
-from neuralwx.geometry.regridding import regrid
+from neuralwx.geometry.grids import WHOLE, Grid, Region
+from neuralwx.geometry.regridding import Regridder, regrid
 
 logger = logging.getLogger(__name__)
 
-# Data up to this size is decoded once and kept.
+# For the decoded frames that training keeps.
 MEMORY_BUDGET = 2**30
 
 
 class Frames:
     """Reads `channels` from a lazy dataset, regridding them if it is on another grid.
 
+    Args:
+      region: of `grid`; no more than this needs is read.
+      budget: the bytes of decoded frames to keep.
+
     Attributes:
       times: those that the data holds exactly once, in order.
     """
 
-    def __init__(self, data: xr.Dataset, channels: Sequence[Channel], grid: Grid):
-        self.channels, self.grid = tuple(channels), grid
+    def __init__(
+        self,
+        data: xr.Dataset,
+        channels: Sequence[Channel],
+        grid: Grid,
+        region: Region = WHOLE,
+        budget: int = 0,
+    ):
+        self.channels, self.grid, self.region = tuple(channels), grid, region
+        self._source, self._budget = data, budget
         self._positions = by_variable(channels)
         data = with_precipitation_totals(data, self._positions)
         for name in self._positions:
@@ -45,48 +60,53 @@ class Frames:
         self._levels = [
             None if level is None else wanted.index(level) for level in levels
         ]
+        self._regrid = Regridder(Grid.of(data), grid, region)
+        self._shape = (len(self.channels), *grid.within(region).shape)
         # Without its index, a time axis of a million entries costs nothing to slice.
-        selected = data[list(self._positions)].drop_vars("time")
-        self._data = selected.isel(level=wanted) if wanted else selected
+        selected = (
+            data[list(self._positions)].drop_vars("time").isel(self._regrid.needed)
+        )
+        self._data = (
+            selected.isel(level=as_slice(np.array(wanted))) if wanted else selected
+        )
         times, first, counts = np.unique(
             data["time"].values, return_index=True, return_counts=True
         )
         self.times, self._indices = times[counts == 1], first[counts == 1]
-        self._kept: dict[int, np.ndarray] = {}
+        self.frame_bytes = 4 * math.prod(self._shape)
+        capacity = budget // self.frame_bytes
+        self._kept = KeptFrames(self._read, data.sizes["time"], 1, capacity)
+        self._parts: dict[str, Frames] = {}
+
+    def part(self, channels: Sequence[Channel], region: Region) -> "Frames":
+        """The same object each time, so that what it keeps serves every stage."""
+        if (tuple(channels), region) == (self.channels, self.region):
+            return self
+        key = repr((channels, region))
+        if key not in self._parts:
+            budget = self._budget * len(channels) // len(self.channels)
+            self._parts[key] = Frames(self._source, channels, self.grid, region, budget)
+        return self._parts[key]
 
     def has(self, times: np.ndarray) -> Bool[np.ndarray, "..."]:
         return np.searchsorted(self.times, times) < np.searchsorted(
             self.times, times, "right"
         )
 
-    def keep_in_memory(self, times: np.ndarray) -> None:
-        """Reads these frames now and keeps them, if they fit the budget."""
-        frame_bytes = 4 * len(self.channels) * np.prod(Grid.of(self._data).shape)
-        indices = [i for i in self._locate(times) if i not in self._kept]
-        if indices and (len(self._kept) + len(indices)) * frame_bytes <= MEMORY_BUDGET:
-            self._kept.update(zip(indices, self._read(indices), strict=True))
-
     def __getitem__(
         self, times: np.ndarray
     ) -> Float[np.ndarray, "time channel latitude longitude"]:
         """A new array, which the caller may change."""
-        indices = self._locate(times)
-        if all(index in self._kept for index in indices):
-            return np.stack([self._kept[index] for index in indices])
-        return self._read(indices)
-
-    def _locate(self, times: np.ndarray) -> list[int]:
         if not self.has(times).all():
             raise KeyError(times[~self.has(times)])
-        return self._indices[np.searchsorted(self.times, times)].tolist()
+        indices = self._indices[np.searchsorted(self.times, times)].tolist()
+        return self._kept[indices] if self._budget else self._read(indices)
 
     def _read(self, indices: list[int]) -> np.ndarray:
-        fields = regrid(read(self._data.isel(time=indices)), self.grid)
-        frames = np.empty(
-            (len(indices), len(self.channels), *self.grid.shape), np.float32
-        )
+        fields = read(self._data.isel(time=as_slice(np.array(indices))))
+        frames = np.empty((len(indices), *self._shape), np.float32)
         for name, positions in self._positions.items():
-            values = fields[name].values
+            values = self._regrid(fields.variables[name].values)
             for position in positions:
                 level = self._levels[position]
                 frames[:, position] = values if level is None else values[:, level]

@@ -9,13 +9,19 @@ from scipy.spatial import KDTree
 from neuralwx.data.channels import Channel
 from neuralwx.data.task import Task
 from neuralwx.geometry.graphs import Nodes
-from neuralwx.geometry.grids import Grid
+from neuralwx.geometry.grids import WHOLE, Grid, Region
+
+
+def needs_whole_map(task: Task, channel: Channel) -> bool:
+    """Whether what `apply_masks` does at one point depends on others."""
+    return channel in task.prescribed or channel.variable in task.patchy
 
 
 def apply_masks(
     task: Task,
     channels: tuple[Channel, ...],
     values: Float[np.ndarray, "frame channel latitude longitude"],
+    region: Region = WHOLE,
 ) -> tuple[int, Channel] | None:
     """Writes NaN where the task has no values. Finds a (frame, channel) with other holes.
 
@@ -24,12 +30,13 @@ def apply_masks(
     hole, prescribed = None, task.prescribed
     for position, channel in enumerate(channels):
         fields = values[:, position]
+        mask = task.missing[channel][region] if channel in task.missing else False
         if channel in task.missing:
-            fields[:, task.missing[channel]] = np.nan
+            fields[:, mask] = np.nan
         if channel in prescribed:
             for field in fields:
                 _fill_from_nearest(task.grid, field)
-        expected = channel not in prescribed and task.missing.get(channel, False)
+        expected = channel not in prescribed and mask
         if channel.variable in task.patchy:
             # Where the model reads it, a field with no values at all is still a hole.
             is_read = channel.variable not in task.output_only

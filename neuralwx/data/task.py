@@ -4,7 +4,6 @@ import dataclasses
 import io
 import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ from jaxtyping import Bool, Float
 
 from neuralwx.data.channels import Channel, by_variable
 from neuralwx.data.forcings import COMPUTED, compute_forcings
-from neuralwx.geometry.grids import Grid
+from neuralwx.geometry.grids import WHOLE, Grid, Region
 from neuralwx.geometry.regridding import regrid
 
 _DESCRIPTION, _ARRAYS = "task.json", "task.npz"
@@ -73,10 +72,11 @@ class Task:
         self,
         times: np.ndarray,
         prescribed: Float[np.ndarray, "time prescribed latitude longitude"],
+        region: Region = WHOLE,
     ) -> Float[np.ndarray, "time forcing latitude longitude"]:
         names = [name for name in self.forcings if name in COMPUTED]
         return np.concatenate(
-            [compute_forcings(names, times, self.grid), prescribed], 1
+            [compute_forcings(names, times, self.grid.within(region)), prescribed], 1
         )
 
     @property
@@ -200,9 +200,9 @@ class Task:
         }
 
     @classmethod
-    def from_files(cls, folder: Path) -> "Task":
-        stored = json.loads((folder / _DESCRIPTION).read_bytes())
-        with np.load(folder / _ARRAYS, allow_pickle=False) as arrays:
+    def from_files(cls, files: Mapping[str, bytes]) -> "Task":
+        stored = json.loads(files[_DESCRIPTION])
+        with np.load(io.BytesIO(files[_ARRAYS]), allow_pickle=False) as arrays:
             static, missing = (
                 dict(
                     zip((Channel(*c) for c in stored[name]), arrays[name], strict=True)

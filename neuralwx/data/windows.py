@@ -1,17 +1,20 @@
 """Training examples: a model's input frames and the frames that follow them."""
 
-import dataclasses
+import copy
 import logging
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Array, Float
 
-from neuralwx.data.frames import Frames
-from neuralwx.data.masks import apply_masks
+from neuralwx.data.frames import MEMORY_BUDGET, Frames
+from neuralwx.data.masks import apply_masks, needs_whole_map
+from neuralwx.data.statistics import even_sample
 from neuralwx.data.task import Task
 from neuralwx.data.times import format_time
 from neuralwx.errors import UserError
+from neuralwx.geometry.grids import WHOLE
+from neuralwx.parallel.hosts import on_leader
 
 logger = logging.getLogger(__name__)
 
@@ -64,22 +67,45 @@ class Windows:
     ):
         self._frames, self._task, self._hold = frames, task, hold
         self._offsets = window_offsets(task, steps)
+        self._region, self._readers = WHOLE, [frames]
         self.starts = starts
         self.skipped: dict[np.datetime64, str] = {}
 
     def __len__(self) -> int:
         return len(self.starts)
 
+    @property
+    def map_shape(self) -> tuple[int, int]:
+        return self._task.grid.shape
+
+    def within(self, rows: slice, columns: slice) -> "Windows":
+        """The same windows in one region. They count their holes in `skipped` too."""
+        part, channels = copy.copy(self), self._frames.channels
+        whole = [c for c in channels if needs_whole_map(self._task, c)]
+        others = [c for c in channels if c not in whole]
+        part._region = rows, columns
+        part._readers = [
+            self._frames.part(*each)
+            for each in ((others, part._region), (whole, WHOLE))
+            if each[0]
+        ]
+        return part
+
     def __getitem__(self, index: int) -> Window | None:
         task, times = self._task, self.starts[index] + self._offsets
-        values = self._frames[times]
-        if hole := apply_masks(task, self._frames.channels, values):
-            cause = f"{hole[1]} has missing values at {format_time(times[hole[0]])}"
-            if not self.skipped:
-                logger.warning(f"{cause}. Windows with missing values are skipped.")
-            self.skipped[self.starts[index]] = cause
-            return None
-        values, prescribed = np.split(values, [len(task.channels)], axis=1)
+        parts = []
+        for frames in self._readers:
+            values = frames[times]
+            if hole := apply_masks(task, frames.channels, values, frames.region):
+                cause = f"{hole[1]} has missing values at {format_time(times[hole[0]])}"
+                if not self.skipped:
+                    logger.warning(f"{cause}. Windows with missing values are skipped.")
+                self.skipped[self.starts[index]] = cause
+                return None
+            parts.append(
+                values[..., *self._region] if frames.region == WHOLE else values
+            )
+        values, prescribed = np.split(self._joined(parts), [len(task.channels)], axis=1)
         if self._hold:
             prescribed[task.input_frames :] = prescribed[task.input_frames - 1]
         inputs, targets = np.split(values, [task.input_frames])
@@ -87,14 +113,12 @@ class Windows:
             if channel.variable in task.patchy and channel in task.input_channels:
                 # Where an input is missing there is no prediction to compare.
                 targets[:, position, np.isnan(inputs[:, position]).any(axis=0)] = np.nan
-        return Window(inputs, targets, task.forcing_fields(times, prescribed))
+        forcings = task.forcing_fields(times, prescribed, self._region)
+        return Window(inputs, targets, forcings)
 
     def whole(self, index: int) -> Window:
-        """That window or, if it has a hole, another that depends on the index alone."""
-        others = np.random.default_rng(index).choice(
-            len(self), min(len(self), _ATTEMPTS), replace=False
-        )
-        for each in (index, *others):
+        """That window or, if it has a hole, one from elsewhere in the period."""
+        for each in (index, *even_sample(len(self), _ATTEMPTS)):
             if window := self[each]:
                 return window
         raise UserError(
@@ -103,15 +127,18 @@ class Windows:
             "data.variables, or choose another period."
         )
 
+    def check(self) -> None:
+        """Data that is unusable says so before anything is compiled.
 
-@dataclasses.dataclass(frozen=True)
-class WholeWindows:
-    """For training, where the batch of a step must not depend on earlier holes."""
+        Of a window that is too large to keep, only the inputs are read.
+        """
+        windows, frames = self, self._frames
+        if len(self._offsets) * frames.frame_bytes > MEMORY_BUDGET:
+            windows = Windows(frames, self._task, self.starts, 0)
+        on_leader(lambda: bool(windows.whole(0)))
 
-    windows: Windows
-
-    def __len__(self) -> int:
-        return len(self.windows)
-
-    def __getitem__(self, index: int) -> Window:
-        return self.windows.whole(index)
+    def _joined(self, parts: list[np.ndarray]) -> np.ndarray:
+        if len(parts) == 1:
+            return parts[0]
+        read = [channel for frames in self._readers for channel in frames.channels]
+        return np.concatenate(parts, 1)[:, list(map(read.index, self._frames.channels))]

@@ -43,6 +43,16 @@ class Nodes:
         radius = np.cos(self.latitude)
         return np.stack([radius * cos_longitude, radius * sin_longitude, z], axis=-1)
 
+    def in_blocks(self, x: int, y: int) -> list[np.ndarray]:
+        """Groups of equal size: `y` bands from the south, each cut `x` times from 0° east.
+
+        Numbered as a grid's blocks are, so that each lies close to one of them.
+        """
+        bands = np.array_split(np.argsort(self.latitude, kind="stable"), y)
+        east = self.longitude % (2 * np.pi)
+        cuts = [np.array_split(b[np.argsort(east[b], kind="stable")], x) for b in bands]
+        return [np.sort(band[column]) for column in range(x) for band in cuts]
+
 
 def radius_edges(
     senders: Nodes, receivers: Nodes, radius: float

@@ -12,6 +12,10 @@ from neuralwx.errors import UserError
 # Degrees. Coordinates that have been through float32 differ by up to 2e-5.
 COORDINATE_TOLERANCE = 1e-3
 
+# Rows and columns of a grid.
+Region = tuple[slice, slice]
+WHOLE: Region = (slice(None), slice(None))
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Grid:
@@ -65,6 +69,10 @@ class Grid:
     @property
     def coords(self) -> dict[str, np.ndarray]:
         return {"latitude": self.latitude, "longitude": self.longitude}
+
+    def within(self, region: Region) -> "Grid":
+        """Its points in the region, which need not cover the globe."""
+        return Grid(self.latitude[region[0]], self.longitude[region[1]])
 
     def matches(self, other: "Grid") -> bool:
         """Whether the two hold the same points, up to rounding."""

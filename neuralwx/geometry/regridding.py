@@ -7,7 +7,13 @@ import scipy.sparse
 import xarray as xr
 from jaxtyping import Float
 
-from neuralwx.geometry.grids import COORDINATE_TOLERANCE, Grid, latitude_edges
+from neuralwx.geometry.grids import (
+    COORDINATE_TOLERANCE,
+    WHOLE,
+    Grid,
+    Region,
+    latitude_edges,
+)
 
 # Overlaps narrower than this, in degrees, come from rounding of a shared border.
 _SLIVER = COORDINATE_TOLERANCE / 10
@@ -27,8 +33,7 @@ def regrid(data: xr.Dataset, grid: Grid) -> xr.Dataset:
     if source.matches(grid):
         return data.assign_coords(coords)
 
-    rows = _latitude_weights(tuple(source.latitude), tuple(grid.latitude))
-    columns = _longitude_weights(tuple(source.longitude), tuple(grid.longitude))
+    regridder = Regridder(source, grid)
     fields = {}
     for name, field in data.data_vars.variables.items():
         axes = [axis for axis in grid.coords if axis in field.dims]
@@ -38,11 +43,37 @@ def regrid(data: xr.Dataset, grid: Grid) -> xr.Dataset:
         # A profile along one axis is the same all along the other.
         lacking = {axis: data.sizes[axis] for axis in grid.coords if axis not in axes}
         maps = field.set_dims({**field.sizes, **lacking}).transpose(..., *grid.coords)
-        values = _regrid_maps(maps.values, rows, columns)
+        values = regridder(maps.values)
         regridded = xr.Variable(maps.dims, values, field.attrs)
         fields[name] = regridded.isel(dict.fromkeys(lacking, 0)).transpose(*field.dims)
     others = data.drop_dims(list(grid.coords)).coords
     return xr.Dataset(fields, others, data.attrs).assign_coords(coords)
+
+
+class Regridder:
+    """`regrid` for arrays, and for one region of the target grid.
+
+    Attributes:
+      needed: the positions, on each axis of the source, that it takes the values at.
+    """
+
+    def __init__(self, source: Grid, target: Grid, region: Region = WHOLE):
+        self.needed: dict[str, slice | np.ndarray] = dict(
+            zip(source.coords, region, strict=True)
+        )
+        self._weights = []
+        if source.matches(target):
+            return
+        makers = _latitude_weights, _longitude_weights
+        for axis, make, part in zip(source.coords, makers, region, strict=True):
+            weights = make(tuple(source.coords[axis]), tuple(target.coords[axis]))[part]
+            used = np.unique(weights.indices)
+            is_run = used[-1] - used[0] < len(used)
+            self.needed[axis] = slice(used[0], used[-1] + 1) if is_run else used
+            self._weights.append(weights[:, used])
+
+    def __call__(self, maps: np.ndarray) -> np.ndarray:
+        return _regrid_maps(maps, *self._weights) if self._weights else maps
 
 
 def _regrid_maps(

@@ -1,5 +1,6 @@
 """A mesh cut into compact tiles, and the nodes within some hops of each."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -39,19 +40,22 @@ def bisect(points: Float[np.ndarray, "node 3"], parts: int) -> list[np.ndarray]:
 
 
 def hop_tiles(
-    mesh: TriangleMesh, hops: int, count: int, size: int, multiple: int
+    mesh: TriangleMesh,
+    hops: int,
+    groups: Sequence[np.ndarray],
+    size: int,
+    multiple: int,
 ) -> Tiles:
-    """`count` tiles of `size` queries, each of which reaches nodes up to `hops` edges away.
+    """A tile of `size` queries for each group, which reach nodes up to `hops` edges away.
 
     The number of keys is rounded up to a `multiple`.
     """
-    groups = bisect(mesh.vertices.astype(np.float64), count)
     queries = np.stack([np.resize(group, size) for group in groups])
     table, reach = _neighbour_table(mesh), 1.001 * hops * mesh.longest_edge
     reached = [_reached(mesh.vertices, table, tile, hops, reach) for tile in queries]
     longest = -(-max(len(nodes) for nodes, _ in reached) // multiple) * multiple
     keys = np.stack([np.resize(nodes, longest) for nodes, _ in reached])
-    mask = np.zeros((count, longest, size), bool)
+    mask = np.zeros((len(groups), longest, size), bool)
     for rows, (nodes, bits) in zip(mask, reached, strict=True):
         rows[: len(nodes)] = np.unpackbits(bits, axis=1, count=size)
     return Tiles(queries, keys, mask)

@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from tqdm.auto import tqdm
 
 from neuralwx.data.channels import Channel
@@ -16,6 +16,7 @@ from neuralwx.data.times import format_duration, format_time
 from neuralwx.errors import UserError
 from neuralwx.inference.initial_states import InitialStates
 from neuralwx.inference.stepper import Selection, Stepper, member_keys
+from neuralwx.parallel.hosts import together
 
 logger = logging.getLogger(__name__)
 
@@ -51,15 +52,12 @@ def run_ensemble(
         for own in np.split(pairs, range(stepper.size, len(pairs), stepper.size)):
             indices, numbers = np.resize(own, (stepper.size, 2)).T
             starts = initial.starts[indices]
-            by_start = {time: initial.read(time) for time in set(starts)}
-            frames = np.stack([by_start[time] for time in starts])
-            gaps = (
-                np.isnan(frames[:, task.optional_frames :]).any(axis=1).sum(axis=(2, 3))
-            )
+            frames, gaps = _read_frames(task, initial, starts, stepper.own)
             forcings = zip(
-                *(initial.forcings(time, leads) for time in starts), strict=True
+                *(initial.forcings(time, leads) for time in starts[stepper.own]),
+                strict=True,
             )
-            keys = member_keys(seed, starts, numbers)
+            keys = member_keys(seed, starts[stepper.own], numbers[stepper.own])
             steps = stepper.run(frames, map(np.stack, forcings), keys, selection)
             for lead, step in enumerate(steps):
                 values[*own.T, lead] = step.fields[: len(own)]
@@ -77,6 +75,24 @@ def run_ensemble(
         if channel in task.missing:
             values[..., position, task.missing[channel]] = np.nan
     return values, list(failures.values())
+
+
+def _read_frames(
+    task: Task, initial: InitialStates, starts: np.ndarray, own: np.ndarray
+) -> tuple[np.ndarray, Int[np.ndarray, "member channel"]]:
+    """The frames of this process's members and, of all, how many points are missing."""
+    by_start: dict[np.datetime64, np.ndarray] = {}
+
+    def read() -> list[list[int]]:
+        by_start.update({time: initial.read(time) for time in set(starts[own])})
+        gaps = np.zeros((len(starts), len(task.channels)), int)
+        for member in own:
+            needed = by_start[starts[member]][task.optional_frames :]
+            gaps[member] = np.isnan(needed).any(axis=0).sum(axis=(1, 2))
+        return gaps.tolist()
+
+    gaps = np.max(together(read), axis=0)
+    return np.stack([by_start[time] for time in starts[own]]), gaps
 
 
 def _limits(task: Task) -> Float[np.ndarray, " channel"]:

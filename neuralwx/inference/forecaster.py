@@ -5,7 +5,6 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 import xarray as xr
 
@@ -20,6 +19,7 @@ from neuralwx.inference.initial_states import InitialStates
 from neuralwx.inference.stepper import Stepper
 from neuralwx.models.blueprint import Blueprint
 from neuralwx.models.simulator import Simulator
+from neuralwx.parallel.mesh import create_mesh
 from neuralwx.training.state import with_weights
 
 logger = logging.getLogger(__name__)
@@ -68,6 +68,8 @@ class Forecaster:
         surface_pressure: bool = False,
         fix_mean_pressure: bool = False,
         devices: Sequence[Any] | None = None,
+        x: int = 1,
+        y: int = 1,
     ) -> xr.Dataset:
         """Every model step up to `lead`, on the model's grid.
 
@@ -84,7 +86,9 @@ class Forecaster:
           surface_pressure: add it to a NeuralGCM forecast.
           fix_mean_pressure: hold NeuralGCM's global mean surface pressure fixed.
           devices: of JAX's default backend, to share the starts and members among;
-            by default all of this machine's.
+            by default all of the job's. Every process makes the call and gets the result.
+          x, y: split each member in space over so many devices, as `mesh.x` and `mesh.y`
+            do in training.
 
         Returns:
           Fields on `time` (the start), `number` for two or more members,
@@ -110,11 +114,14 @@ class Forecaster:
         if variant not in self._models:
             self._models[variant] = with_weights(blueprint.build(), self.weights)
         members = _check_members(self._models[variant], members)
-        used = tuple(devices or jax.local_devices())[: len(initial.starts) * members]
-        if (variant, used) not in self._steppers:
-            self._steppers[variant, used] = Stepper(self._models[variant], used)
+        used = _choose_devices(blueprint, devices, len(initial.starts) * members, x, y)
+        if (layout := (variant, used, x, y)) not in self._steppers:
+            model = with_weights(self._models[variant], self.weights)
+            if x * y > 1:
+                model.split(x, y)
+            self._steppers[layout] = Stepper(model, used, x, y)
 
-        stepper = self._steppers[variant, used]
+        stepper = self._steppers[layout]
         values, failures = run_ensemble(
             stepper, task, initial, leads, kept, members, seed
         )
@@ -160,6 +167,16 @@ class PublishedForecaster(Forecaster):
             self._models.clear()
             self._steppers.clear()
         self.blueprint = dataclasses.replace(self.blueprint, task=new)
+
+
+def _choose_devices(
+    blueprint: Blueprint, devices: Sequence[Any] | None, members: int, x: int, y: int
+) -> tuple[Any, ...]:
+    """No more than there is work for, unless that would leave a process with none."""
+    mesh = create_mesh(x=x, y=y, devices=devices)
+    blueprint.model_class.check_mesh(blueprint.options, blueprint.task.grid, mesh.shape)
+    every = tuple(mesh.devices.flat)
+    return every if mesh.is_multi_process else every[: members * x * y]
 
 
 def _check_members(model: Simulator, members: int | None) -> int:

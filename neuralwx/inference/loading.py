@@ -5,15 +5,13 @@ import os
 import zipfile
 from pathlib import Path
 
-import jax
-
 from neuralwx.errors import UserError
 from neuralwx.inference.forecaster import Forecaster, PublishedForecaster
 from neuralwx.models.blueprint import Blueprint
 from neuralwx.models.simulator import Simulator
 from neuralwx.pretrained.graph_models import read_graph_model
+from neuralwx.storage import locate
 from neuralwx.training import run_folder
-from neuralwx.training.state import weights_of
 
 
 def load(
@@ -35,41 +33,41 @@ def load(
       precision: to compute in; by default as trained, and float32 for published models.
       model_class: the class that a run was trained with, if it is your own.
     """
-    path = Path(path).expanduser()
-    if not path.exists():
+    location = locate(path)
+    if not location.exists():
         raise UserError(f"{path} does not exist. Give a run's folder or a weight file.")
+    if location.is_file() and not isinstance(location, Path):
+        raise UserError(f"{path} is a file in a bucket. Download it first.")
+    file = location if isinstance(location, Path) and location.is_file() else None
 
     def in_precision(blueprint: Blueprint) -> Blueprint:
         return dataclasses.replace(
             blueprint, precision=precision or blueprint.precision
         )
 
-    if path.is_file() and weights != "ema":
+    if file and weights != "ema":
         raise UserError(
             f"{path} holds one set of weights, so there is no {weights!r} to choose."
         )
-    if path.is_file() and (path.suffix == ".npz" or zipfile.is_zipfile(path)):
+    if file and (file.suffix == ".npz" or zipfile.is_zipfile(file)):
         blueprint, arrays, spacing = read_graph_model(
-            path, Path(stats).expanduser() if stats else None
+            file, Path(stats).expanduser() if stats else None
         )
         return PublishedForecaster(in_precision(blueprint), arrays, spacing)
     if stats:
         raise UserError(f"{path} has its own statistics. Leave out --stats.")
-    if path.is_file():
+    if file:
         from neuralwx.pretrained.neuralgcm import (
             read_neuralgcm,
         )  # As slow to import as dinosaur.
 
-        blueprint, arrays = read_neuralgcm(path)
+        blueprint, arrays = read_neuralgcm(file)
         return Forecaster(in_precision(blueprint), arrays)
     from neuralwx.training.checkpoints import Checkpoints  # Orbax is slow to import.
 
-    run_folder.read_config(path)
-    if not run_folder.has_started(path):
+    run_folder.read_config(location)
+    if not run_folder.saved_steps(location):
         raise UserError(f"{path} has no checkpoint yet.")
-    blueprint = in_precision(Blueprint.from_files(path / run_folder.MODEL, model_class))
-    model = blueprint.build()
-    like = jax.device_put(weights_of(model), jax.local_devices()[0])
-    return Forecaster(
-        blueprint, Checkpoints(path).restore_weights(weights, like), model
-    )
+    files = run_folder.read_model_files(location)
+    blueprint = in_precision(Blueprint.from_files(files, location, model_class))
+    return Forecaster(blueprint, Checkpoints(location).restore_weights(weights))

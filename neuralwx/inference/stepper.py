@@ -13,16 +13,17 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from neuralwx.models.simulator import Simulator, rollout, step_key
 from neuralwx.parallel.compilation import jit
-from neuralwx.parallel.mesh import replicated
+from neuralwx.parallel.mesh import AXES, by_example
+from neuralwx.parallel.placement import fetch, own_shards, place, shardings_of
 from neuralwx.training.state import Skeleton, Weights, fill_cache, weights_of
 
 
 class Step(NamedTuple):
     """After a step: the fields that are kept and, of all, the greatest size and the NaN."""
 
-    fields: Float[np.ndarray, "device kept latitude longitude"]
-    peaks: Float[np.ndarray, "device channel"]
-    gaps: Int[np.ndarray, "device channel"]
+    fields: Float[np.ndarray, "member kept latitude longitude"]
+    peaks: Float[np.ndarray, "member channel"]
+    gaps: Int[np.ndarray, "member channel"]
 
 
 class Selection(NamedTuple):
@@ -33,16 +34,25 @@ class Selection(NamedTuple):
 
 
 class Stepper:
-    """A model compiled for one step, with one member on each device.
+    """A model compiled for one step, with one member on each group of x × y devices.
 
     One program serves every start, lead and ensemble size.
+
+    Args:
+      model: already split, if `x` or `y` is above 1.
+
+    Attributes:
+      size: the members that run at once.
+      own: those of them that this process has a device of.
     """
 
-    def __init__(self, model: Simulator, devices: Sequence[Any]):
-        mesh = Mesh(np.array(devices), ("member",))
-        self.size = mesh.size
+    def __init__(
+        self, model: Simulator, devices: Sequence[Any], x: int = 1, y: int = 1
+    ):
+        self._mesh = mesh = Mesh(np.reshape(devices, (-1, 1, 1, x, y)), AXES)
+        self.size, self.own = mesh.shape["batch"], own_shards(mesh, "batch")
         parts = Skeleton.of(model), weights_of(model)
-        self._skeleton, self._weights = jax.device_put(parts, replicated(mesh))
+        self._skeleton, self._weights = place(parts, shardings_of(parts, mesh))
         self._cached: Skeleton | None = None
         self._cache = jit(_cache)
         self._encode = jit(_on_each(mesh, _encode))
@@ -60,21 +70,38 @@ class Stepper:
         keys: PRNGKeyArray,
         selection: Selection | None = None,
     ) -> Iterator[Step]:
-        """Every array leads with the device. `forcings` gives the inputs', then each step's."""
+        """Takes arrays that lead with the `own` members, and gives steps of them all.
+
+        `forcings` gives the inputs', then each step's.
+        """
         first = next(forcings)  # Unusable data says so before anything is compiled.
         if self._cached is None:
             self.fill_cache()
         model = self._cached, self._weights
-        state = self._encode(model, frames, first, keys)
-        selections = jax.tree.map(lambda x: np.tile(x, (self.size, 1)), selection)
+        keys = self._placed(keys)
+        state = self._encode(model, self._placed(frames), self._placed(first), keys)
+        selections = jax.tree.map(
+            lambda x: self._placed(np.tile(x, (len(self.own), 1))), selection
+        )
         previous = None
         for done, forcing in enumerate(forcings):
-            counts = np.full(self.size, done)
+            forcing, counts = map(self._placed, (forcing, np.full(len(self.own), done)))
             state, step = self._advance(model, state, forcing, keys, counts, selections)
             if previous is not None:  # Fetched while the devices work on the next.
-                yield Step(*jax.device_get(previous))
+                yield Step(*fetch(previous))
             previous = jax.copy_to_host_async(step)
-        yield Step(*jax.device_get(previous))
+        yield Step(*fetch(previous))
+
+    def _placed(self, rows: Any) -> Any:
+        if len(self._mesh.local_devices) == self._mesh.size:
+            return rows
+
+        def shard(index: Any) -> Any:
+            first = np.searchsorted(self.own, index[0].start or 0)
+            return rows[first : first + 1]
+
+        shape = (self.size, *rows.shape[1:])
+        return jax.make_array_from_callback(shape, by_example(self._mesh), shard)
 
 
 def member_keys(seed: int, starts: np.ndarray, members: np.ndarray) -> PRNGKeyArray:
@@ -92,9 +119,14 @@ def _on_each(mesh: Mesh, function: Callable[..., PyTree]) -> Callable[..., PyTre
         )
         return jax.tree.map(lambda x: x[None], result)
 
-    whole, split = PartitionSpec(), PartitionSpec("member")
+    whole, split = PartitionSpec(), PartitionSpec("batch")
     mapped = jax.shard_map(
-        local, mesh=mesh, in_specs=(whole, split), out_specs=split, check_vma=False
+        local,
+        mesh=mesh,
+        in_specs=(whole, split),
+        out_specs=split,
+        axis_names={"batch"} if mesh.size > mesh.shape["batch"] else set(AXES),
+        check_vma=False,
     )
     return lambda model, *arguments: mapped(model, arguments)
 

@@ -14,8 +14,15 @@ from jaxtyping import Array, Float
 
 from neuralwx.layers.layer_norm import Condition
 from neuralwx.layers.linear import matmul
-from neuralwx.layers.message_passing import Constant, Edges, Interaction, split_rows
+from neuralwx.layers.message_passing import (
+    Constant,
+    Edges,
+    Interaction,
+    extended,
+    split_rows,
+)
 from neuralwx.layers.mlp import MLP
+from neuralwx.parallel.partitions import Halo, Partition, PerShard
 
 Embedding = tuple[Array, ...]
 
@@ -88,13 +95,18 @@ class Encoder(_Bridge):
         mlp: dict[str, Any],
         **interaction: Any,
     ):
-        self.mesh_features = Constant(mesh_features)
+        self.mesh_features: nnx.Variable = Constant(mesh_features)
         self.grid_embedder = MLP(input_widths, width, **mlp)
         mesh_widths = [mesh_features.shape[-1], *filter(None, [global_width])]
         self.mesh_embedder = MLP(mesh_widths, width, **mlp)
         super().__init__(edges, width, edge_width, mlp, **interaction)
         self.grid_mlp = MLP([width], width, **mlp)
         self.global_width = global_width
+
+    def split(self, grid: Partition, mesh: Partition) -> None:
+        """Edges stay with the grid, so that only the mesh's fewer rows travel."""
+        self.edges.split(grid, mesh, with_senders=True)
+        self.mesh_features = PerShard(mesh.arrange(self.mesh_features[...]))
 
     def embed(self, dtype: DTypeLike) -> Embedding:
         mesh = self.mesh_features[...].astype(dtype)
@@ -137,6 +149,12 @@ class Decoder(_Bridge):
         self.output_mlp = MLP(
             [width], width, output_width=output_width, layer_norm=False, **mlp
         )
+        self.halo: Halo | None = nnx.data(None)
+
+    def split(self, grid: Partition, mesh: Partition) -> None:
+        """The halo is fetched here, once, and not by each block of edges."""
+        self.edges.split(mesh, grid)
+        self.halo, self.edges.sender_halo = self.edges.sender_halo, None
 
     def embed(self, dtype: DTypeLike) -> Embedding:
         return (self._embed_edges(self.edges, dtype),)
@@ -153,6 +171,7 @@ class Decoder(_Bridge):
         That, or a large grid, goes a block at a time. The backward pass begins here, so
         recomputing all of it at once would save nothing.
         """
+        mesh = extended(mesh, self.halo)
 
         def decode(inputs: tuple[Edges, Embedding | None, Array]) -> Array:
             edges, embedding, grid = inputs

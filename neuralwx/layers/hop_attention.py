@@ -5,6 +5,7 @@ nodes' keys, under a mask. The backward pass computes each tile's weights again,
 array grows with nodes × keys except the mask.
 """
 
+import dataclasses
 import functools
 import math
 
@@ -15,11 +16,12 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from neuralwx.geometry.icosahedron import TriangleMesh
-from neuralwx.geometry.tiles import hop_tiles
+from neuralwx.geometry.tiles import bisect, hop_tiles
 from neuralwx.layers.attention_kernels import FUSED_BLOCK, Kernel, choose_kernel
 from neuralwx.layers.linear import widen
-from neuralwx.layers.message_passing import Constant, gather
+from neuralwx.layers.message_passing import Constant, extended, gather
 from neuralwx.parallel.mesh import on_each_device
+from neuralwx.parallel.partitions import Halo, Partition, PerShard
 
 # Queries in a tile, what its keys are a multiple of, and tiles taken at once. A CPU's
 # tile must stay in its cache, and an accelerator needs much work in each launch.
@@ -31,36 +33,63 @@ Heads = Float[Array, "node head feature"]
 class HopAttention(nnx.Module):
     """softmax(q·k/√features)·v, over the nodes that are at most `hops` edges away."""
 
-    def __init__(self, mesh: TriangleMesh, hops: int):
-        self.platform = jax.default_backend()
+    def __init__(self, mesh: TriangleMesh, hops: int, shards: Partition | None = None):
+        self.platform, self.hops = jax.default_backend(), hops
         size, multiple, most = (
             _CPU_LAYOUT if self.platform == "cpu" else _ACCELERATOR_LAYOUT
         )
-        needed = math.ceil(len(mesh.vertices) / size)
+        nodes = shards or Partition.of([np.arange(len(mesh.vertices))])
+        needed = math.ceil(np.bincount(nodes.owners).max() / size)
         rounds = math.ceil(needed / most)
-        tiles = hop_tiles(
-            mesh, hops, rounds * math.ceil(needed / rounds), size, multiple
-        )
+        count = rounds * math.ceil(needed / rounds)
+        groups = [
+            own[group]
+            for shard in range(nodes.count)
+            for own in [np.flatnonzero(nodes.owners == shard)]
+            for group in bisect(mesh.vertices[own].astype(np.float64), count)
+        ]
+        tiles = hop_tiles(mesh, hops, groups, size, multiple)
         # Nodes are stored tile by tile, so that those gathered together lie together.
-        slots = np.unique(tiles.queries, return_index=True)[1]
-        self.slots = Constant(jnp.asarray(slots))
+        slots = np.unique(tiles.queries, return_index=True)[1] % (count * size)
+        tiled = dataclasses.replace(nodes, slots=slots, size=count * size)
+        needed_keys = np.split(tiles.keys, nodes.count)
+        halo = Halo(tiled, needed_keys)
+        tiles = tiles._replace(
+            queries=nodes.slots[tiles.queries],
+            keys=np.concatenate(halo.locate(tiled, needed_keys)),
+        )
+
+        def store(x: np.ndarray) -> nnx.Variable:
+            return PerShard(x) if shards else Constant(jnp.asarray(x))
+
+        self.halo = halo if shards else None
+        self.slots = store(nodes.arrange(slots))
         self.queries, self.keys, self.mask = (
-            Constant(jnp.asarray(x.reshape(rounds, -1, *x.shape[1:])))
-            for x in tiles._replace(keys=slots[tiles.keys])
+            store(x.reshape(nodes.count * rounds, -1, *x.shape[1:])) for x in tiles
         )
 
     def __call__(self, queries: Heads, keys: Heads, values: Heads) -> Heads:
+        if self.halo is None:
+            return self._through_tiles(queries, keys, values)
+        # A halo can be several times the shard, so the backward pass fetches it again.
+        return jax.checkpoint(lambda *x: self._through_tiles(*x))(queries, keys, values)
+
+    def _through_tiles(self, queries: Heads, keys: Heads, values: Heads) -> Heads:
         nodes, heads, features = queries.shape
 
-        def by_tile(x: Heads) -> Float[Array, "round tile query head feature"]:
-            rows = gather(x.reshape(nodes, -1), self.queries[...])
-            return rows.reshape(*rows.shape[:-1], heads, features)
+        def by_tile(x: Heads) -> Float[Array, "round tile query width"]:
+            return gather(x.reshape(nodes, -1), self.queries[...])
 
-        tiled = by_tile(queries * features**-0.5).swapaxes(2, 3)
-        # A row for each head and slot, so that one gather gives the kernels' layout.
-        sources = tuple(
-            jnp.moveaxis(by_tile(x), 3, 0).reshape(-1, features) for x in (keys, values)
-        )
+        def by_head(x: Heads) -> Float[Array, "row feature"]:
+            """A row for each head and slot, so that one gather gives the kernels' layout."""
+            rows = extended(by_tile(x).reshape(-1, heads * features), self.halo)
+            return (
+                rows.reshape(-1, heads, features).swapaxes(0, 1).reshape(-1, features)
+            )
+
+        tiled = by_tile(queries * features**-0.5)
+        tiled = tiled.reshape(*tiled.shape[:-1], heads, features).swapaxes(2, 3)
+        sources = by_head(keys), by_head(values)
         kernel = choose_kernel(self.platform, queries)
         outputs = _attend(kernel, tiled, sources, self.keys[...], self.mask[...])
         outputs = outputs.swapaxes(2, 3).reshape(-1, heads * features)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from neuralwx.layers.layer_norm import Condition
 from neuralwx.layers.linear import widen
 from neuralwx.layers.mlp import MLP
+from neuralwx.parallel.partitions import Halo, Partition, PerShard
 
 
 class Constant(nnx.Variable):
@@ -30,13 +31,53 @@ class Edges(nnx.Module):
         receiver_count: int,
     ):
         order = np.lexsort(pairs.T)
-        self.senders = Constant(jnp.asarray(pairs[order, 0], jnp.int32))
-        self.receivers = Constant(jnp.asarray(pairs[order, 1], jnp.int32))
-        self.features = Constant(jnp.asarray(features[order]))
+        self.senders: nnx.Variable = Constant(jnp.asarray(pairs[order, 0], jnp.int32))
+        self.receivers: nnx.Variable = Constant(jnp.asarray(pairs[order, 1], jnp.int32))
+        self.features: nnx.Variable = Constant(jnp.asarray(features[order]))
         self.receiver_count = receiver_count
+        self.sender_halo: Halo | None = nnx.data(None)
+        self.receiver_halo: Halo | None = nnx.data(None)
         degrees = np.bincount(pairs[:, 1], minlength=receiver_count)
         # Where all receivers have as many edges, reshaping does for indexing.
         self.degree = int(degrees[0]) if np.ptp(degrees) == 0 else None
+
+    def split(
+        self, senders: Partition, receivers: Partition, with_senders: bool = False
+    ) -> None:
+        """Gives each edge to its receiver's shard, or else to its sender's.
+
+        Shards are evened out with edges to empty slots, whose sums nothing reads. Unless
+        the edges have one degree, each shard of receivers must have such a slot.
+        """
+        ends = np.stack([self.senders[...], self.receivers[...]])
+        sides, near = (senders, receivers), 0 if with_senders else 1
+        owners = sides[near].owners[ends[near]]
+        groups = [np.flatnonzero(owners == shard) for shard in range(senders.count)]
+        needed = [ends[1 - near, group] for group in groups]
+        halo = Halo(sides[1 - near], needed)
+        if with_senders:
+            self.receiver_halo, self.degree = halo, None
+        else:
+            self.sender_halo = halo
+        self.receiver_count = receivers.size + with_senders * halo.size
+        length = receivers.size * (self.degree or 0) or max(map(len, groups))
+        features, tables = np.asarray(self.features[...]), []
+        for group, far in zip(
+            groups, halo.locate(sides[1 - near], needed), strict=True
+        ):
+            own = sides[near].slots[ends[near, group]]
+            sender, receiver = (own, far) if with_senders else (far, own)
+            empty = np.setdiff1d(np.arange(receivers.size), receiver)
+            padding = np.resize(
+                empty if self.degree else empty[-1], length - len(group)
+            )
+            receiver = np.concatenate([receiver, padding])
+            order = np.argsort(receiver, kind="stable")
+            sender, group = (np.pad(x, (0, len(padding))) for x in (sender, group))
+            tables.append(np.stack([sender, receiver, group])[:, order])
+        sender, receiver, edge = np.concatenate(tables, axis=1, dtype=np.int32)
+        self.senders, self.receivers = PerShard(sender), PerShard(receiver)
+        self.features = PerShard(features[edge])
 
     def in_blocks(self, count: int) -> "Edges":
         """Of one degree, stacked as `count` sets of edges, each to its own receivers."""
@@ -48,13 +89,14 @@ class Edges(nnx.Module):
     def from_senders(
         self, nodes: Float[Array, "sender width"]
     ) -> Float[Array, "edge width"]:
-        return gather(nodes, self.senders[...])
+        return gather(extended(nodes, self.sender_halo), self.senders[...])
 
     def from_receivers(
         self, nodes: Float[Array, "receiver width"]
     ) -> Float[Array, "edge width"]:
         if self.degree:
             return jnp.repeat(nodes, self.degree, axis=0)
+        nodes = extended(nodes, self.receiver_halo)
         return gather(nodes, self.receivers[...], is_sorted=True)
 
     def sum_to_receivers(
@@ -70,7 +112,13 @@ class Edges(nnx.Module):
                 indices_are_sorted=True,
                 mode="promise_in_bounds",
             )
+        if self.receiver_halo is not None:
+            total = self.receiver_halo.fold(total)
         return total.astype(messages.dtype)
+
+
+def extended(nodes: Array, halo: Halo | None) -> Array:
+    return nodes if halo is None else halo.extend(nodes)
 
 
 def split_rows(x: Array, count: int, multiple: int = 1) -> Array:

@@ -1,6 +1,6 @@
 """What happens on the mesh, between the encoder and the decoder.
 
-A processor has `embed` as they do. It passes each layer through `wrap`, with which a
+A processor has `split` and `embed` as they do. It passes each layer through `wrap`, with which a
 caller can have layers rematerialised.
 """
 
@@ -12,12 +12,14 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from neuralwx.geometry.icosahedron import TriangleMesh
 from neuralwx.layers.grid_mesh import Embedding
 from neuralwx.layers.hop_attention import HopAttention
 from neuralwx.layers.layer_norm import Condition, LayerNorm
 from neuralwx.layers.message_passing import Edges, Interaction
 from neuralwx.layers.mlp import MLP
 from neuralwx.layers.transformer import TransformerLayer
+from neuralwx.parallel.partitions import Partition
 
 Mesh = Float[Array, "mesh width"]
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -39,6 +41,9 @@ class MessagePassing(nnx.Module):
         self.edges = edges
         self.edge_embedder = MLP([edges.features.shape[-1]], width, **mlp)
         self.layers = nnx.List([Interaction(width, **mlp) for _ in range(layers)])
+
+    def split(self, mesh: TriangleMesh, nodes: Partition) -> None:
+        self.edges.split(nodes, nodes)
 
     def embed(self, dtype: DTypeLike) -> Embedding:
         latents = self.edge_embedder(self.edges.features[...].astype(dtype))
@@ -85,6 +90,9 @@ class MeshTransformer(nnx.Module):
             ]
         )
         self.norm = LayerNorm(width, **shared)
+
+    def split(self, mesh: TriangleMesh, nodes: Partition) -> None:
+        self.attention = HopAttention(mesh, self.attention.hops, nodes)
 
     def embed(self, dtype: DTypeLike) -> Embedding:
         return ()

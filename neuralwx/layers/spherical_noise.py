@@ -8,6 +8,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from neuralwx.geometry.grids import Grid
 from neuralwx.layers.message_passing import Constant
+from neuralwx.parallel.blocks import Blocks
+from neuralwx.parallel.partitions import PerShard
 
 _ROWS_AT_ONCE = 8
 
@@ -21,8 +23,8 @@ class SphericalNoise(nnx.Module):
     def __init__(self, grid: Grid):
         from dinosaur import associated_legendre  # It takes seconds to import.
 
-        self.longitudes = len(grid.longitude)
-        degrees = self.longitudes // 2
+        self.blocks = Blocks(grid.shape)
+        degrees = len(grid.longitude) // 2
         # Over [−1, 1] these have unit norm. The inverse FFT counts an order m > 0 twice.
         gains = np.tile(
             np.sqrt(1 / (degrees * (2 * np.arange(degrees) + 1))), (degrees, 1)
@@ -38,18 +40,27 @@ class SphericalNoise(nnx.Module):
                 * gains[:, None]
             )
         # As a literal in a program it would take gigabytes at 0.25°.
-        self.legendre = Constant(jnp.asarray(table))
+        self.legendre: nnx.Variable = Constant(jnp.asarray(table))
+
+    def split(self, blocks: Blocks) -> None:
+        """Each shard draws all the coefficients, and sums them on its own band."""
+        table, self.blocks = np.asarray(self.legendre[...]), blocks
+        self.legendre = PerShard(
+            np.concatenate([table[:, x] for x in blocks.band_rows])
+        )
 
     def __call__(
         self, key: PRNGKeyArray, fields: int
     ) -> Float[Array, "field latitude longitude"]:
-        legendre = self.legendre[...]
-        orders, _, degrees = legendre.shape
-        draws = jax.random.normal(key, (orders, degrees, 2, fields), legendre.dtype)
-        draws = draws.at[0, :, 1].set(0)  # Order 0 has no sine.
-        real, imaginary = jnp.einsum(
-            "myl,mlpf->pfym", legendre, draws, precision="highest"
-        )
-        return jnp.fft.irfft(
-            jax.lax.complex(real, imaginary), self.longitudes, norm="forward"
-        )
+        def band(legendre: Array, key: PRNGKeyArray) -> Array:
+            orders, _, degrees = legendre.shape
+            draws = jax.random.normal(key, (orders, degrees, 2, fields), legendre.dtype)
+            draws = draws.at[0, :, 1].set(0)  # Order 0 has no sine.
+            real, imaginary = jnp.einsum(
+                "myl,mlpf->pfym", legendre, draws, precision="highest"
+            )
+            return jnp.fft.irfft(
+                jax.lax.complex(real, imaginary), self.blocks.shape[1], norm="forward"
+            )
+
+        return self.blocks.from_bands(band, self.legendre[...], key)

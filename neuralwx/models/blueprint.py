@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import pkgutil
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -85,19 +85,23 @@ class Blueprint:
 
     @classmethod
     def from_files(
-        cls, folder: Path, model_class: type[Simulator] | None = None
+        cls,
+        files: Mapping[str, bytes],
+        run: object,
+        model_class: type[Simulator] | None = None,
     ) -> "Blueprint":
+        """From what `to_files` gave. Messages name the `run` that stored them."""
         try:
-            stored = json.loads((folder / _DESCRIPTION).read_bytes())
-            task = Task.from_files(folder)
+            stored = json.loads(files[_DESCRIPTION])
+            task = Task.from_files(files)
         except Exception as error:  # Damaged JSON and zip files raise many kinds.
-            raise UserError(f"Cannot read the model in {folder}: {error}.") from error
+            raise UserError(f"Cannot read the model in {run}: {error}.") from error
         if stored["built_in"] and stored["class"] in _BUILT_IN:
             name = stored["class"]
             model_class = pkgutil.resolve_name(f"{_BUILT_IN[name]}:{name}")
         elif model_class is None or model_class.__name__ != stored["class"]:
             raise UserError(
-                f"{folder.parent} was trained with the class {stored['class']}, which is not "
+                f"{run} was trained with the class {stored['class']}, which is not "
                 "part of neuralwx. In Python, pass it: neuralwx.load(run, model_class=...)."
             )
         assert model_class is not None

@@ -92,6 +92,10 @@ class GenCast(GraphModel):
     def calibrate(cls, options: GenCastOptions, task: Task, sample: Sampler) -> Task:
         return filled_with_minima(task, sample)
 
+    def split(self, x: int, y: int) -> None:
+        super().split(x, y)
+        self.spherical_noise.split(self.blocks)
+
     def noise(self, key: PRNGKeyArray) -> Fields:
         return self.spherical_noise(key, self.channels)
 

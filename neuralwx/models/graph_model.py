@@ -1,7 +1,7 @@
 """What GraphCast, GenCast and FGN share: grid → mesh → grid, on the last few frames."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from neuralwx.data.task import Task
 from neuralwx.errors import UserError
 from neuralwx.geometry import graphs
+from neuralwx.geometry.grids import Grid
 from neuralwx.geometry.icosahedron import TriangleMesh, mesh_hierarchy
 from neuralwx.layers.grid_mesh import Decoder, Embedding, Encoder
 from neuralwx.layers.hop_attention import HopAttention
@@ -22,6 +23,8 @@ from neuralwx.layers.message_passing import Constant, Edges
 from neuralwx.layers.processors import MeshTransformer, Wrap
 from neuralwx.models.normalization import History, ResidualNormalization
 from neuralwx.models.simulator import Simulator
+from neuralwx.parallel.blocks import Blocks
+from neuralwx.parallel.partitions import Partition, PerShard, on_shards
 
 Fields = Float[Array, "_ latitude longitude"]
 # (condition, a second group of inputs if the model has one) → outputs
@@ -132,9 +135,11 @@ class GraphModel(Simulator):
         self.normalization = ResidualNormalization(
             task, differences=options.input_differences, neighbours=options.neighbours
         )
-        self.positions = Constant(
-            jnp.asarray(grid.features.T.reshape(3, *task.grid.shape))
+        self.blocks, self.refinements = (
+            Blocks(task.grid.shape),
+            options.mesh_refinements,
         )
+        self.positions: nnx.Variable = Constant(jnp.asarray(grid.features))
         self.global_rows = tuple(global_rows)
         widths = options.width, edge_width or options.width
         mlp = {
@@ -166,6 +171,32 @@ class GraphModel(Simulator):
         self.deterministic = True  # NNX's `train` clears it.
         self.rematerialize: tuple[str, ...] = ()
         self.random_longitude = options.random_longitude
+
+    @classmethod
+    def check_mesh(cls, options: Any, grid: Grid, shards: Mapping[str, int]) -> None:
+        if shards["z"] > 1:
+            raise UserError(
+                f"{cls.__name__} has no vertical axis, as levels are features of a node. "
+                "Set mesh.z to 1, and use mesh.x and mesh.y."
+            )
+        nodes = 10 * 4**options.mesh_refinements + 2
+        x, y = shards["x"], shards["y"]
+        if y > grid.shape[0] or x > grid.shape[1] or x * y > nodes:
+            raise UserError(
+                f"mesh.x × mesh.y is {x} × {y}, more shards than the {grid} grid or the "
+                f"{nodes} mesh nodes can fill. Use fewer."
+            )
+
+    def split(self, x: int, y: int) -> None:
+        """A shard gets a block of the grid, and an equal share of the mesh near it."""
+        self.blocks = Blocks(self.blocks.shape, x, y)
+        triangles = mesh_hierarchy(self.refinements)[-1]
+        grid = self.blocks.partition
+        mesh = Partition.of(graphs.Nodes.of_mesh(triangles).in_blocks(x, y), spare=1)
+        self.positions = PerShard(grid.arrange(self.positions[...]))
+        self.encoder.split(grid, mesh)
+        self.processor.split(triangles, mesh)
+        self.decoder.split(grid, mesh)
 
     def create_processor(
         self,
@@ -209,32 +240,36 @@ class GraphModel(Simulator):
     def network(self, state: History, forcings: Array, key: PRNGKeyArray) -> Network:
         """The network for this state. What its calls have in common is done here, once."""
         turns = self.random_longitude and (self.stochastic or not self.deterministic)
-        turn = jax.random.randint(key, (), 0, forcings.shape[-1])
+        turn = jax.random.randint(key, (), 0, forcings.shape[-1]) if turns else None
 
-        def turned(fields: Fields, sign: int) -> Fields:
-            return jnp.roll(fields, sign * turn, -1) if turns else fields
-
-        def project(group: int, fields: Fields) -> Float[Array, "grid width"]:
-            nodes = fields.reshape(len(fields), -1).T.astype(self.dtype)
-            return self.encoder.grid_embedder.project(group, nodes)
+        def nodes(fields: Fields, turn: Any) -> Float[Array, "grid _"]:
+            return self.blocks.to_nodes(fields.astype(self.dtype), turn)
 
         inputs = self.normalization.inputs(state, forcings)
-        fixed = project(0, jnp.concatenate([turned(inputs, 1), self.positions[...]]))
+        positions = self.positions[...].astype(self.dtype)
+        project = self.encoder.grid_embedder.project
+        fixed = project(0, jnp.concatenate([nodes(inputs, turn), positions], 1))
         rows = np.array(self.global_rows, int)
         everywhere = inputs[rows, 0, 0].astype(self.dtype) if len(rows) else None
 
         def call(condition: Condition = None, second: Fields | None = None) -> Fields:
             projected = (
-                fixed if second is None else fixed + project(1, turned(second, 1))
+                fixed if second is None else fixed + project(1, nodes(second, turn))
             )
-            outputs = self._through_mesh(projected, everywhere, condition)
-            return turned(outputs.T.reshape(-1, *inputs.shape[1:]), -1)
+            shared = everywhere, condition
+            outputs = (
+                on_shards(GraphModel._through_mesh, self, projected, shared)
+                if self.blocks.count > 1
+                else self._through_mesh(projected, shared)
+            )
+            return self.blocks.to_maps(outputs, turn)
 
         return call
 
     def _through_mesh(
-        self, projected: Array, everywhere: Array | None, condition: Condition
+        self, projected: Array, shared: tuple[Array | None, Condition]
     ) -> Float[Array, "grid channel"]:
+        everywhere, condition = shared
         encode = self._wrap("encoder")(
             lambda *x: self.encoder(self._embedding("encoder"), *x)
         )

@@ -52,6 +52,9 @@ class Simulator(nnx.Module):
                     f"{cls.__name__} is not sharded in space, so mesh.{axis} must be 1."
                 )
 
+    def split(self, x: int, y: int) -> None:
+        """Readies the model, once, for a mesh with several shards on `x` or `y`."""
+
     def encode(
         self,
         frames: Float[Array, "frame channel latitude longitude"],

@@ -1,1 +1,1 @@
-"""The device mesh and compilation."""
+"""Processes, the device mesh, what is split over it, and compilation."""

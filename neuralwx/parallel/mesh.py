@@ -1,11 +1,13 @@
 """The device mesh, and mapping over its axes."""
 
+import collections
 import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -31,7 +33,26 @@ def create_mesh(
             f"which must divide the number of devices, {len(devices)}."
         )
     shape = (len(devices) // math.prod(shards), *shards)
-    return Mesh(mesh_utils.create_device_mesh(shape, devices), AXES)
+    return Mesh(arrange_devices(shape, devices), AXES)
+
+
+def arrange_devices(shape: Sequence[int], devices: Sequence[Any]) -> np.ndarray:
+    """The slow links, between TPU slices or GPU machines, go to the first axes."""
+    slices = collections.Counter(getattr(x, "slice_index", 0) for x in devices)
+    if len(slices) == 1 or len(set(slices.values())) > 1:
+        devices = sorted(devices, key=lambda x: x.process_index)
+        return mesh_utils.create_device_mesh(
+            shape, devices, allow_split_physical_axes=True
+        )
+    between: list[int] = []
+    for size in shape:
+        between.append(math.gcd(size, len(slices) // math.prod(between)))
+    return mesh_utils.create_hybrid_device_mesh(
+        (np.array(shape) // between).tolist(),
+        between,
+        devices,
+        allow_split_physical_axes=True,
+    )
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
@@ -84,11 +105,16 @@ def on_each_device(function: Callable[..., Any]) -> Callable[..., Any]:
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.size <= 1 or not mesh.auto_axes:
         return function
+    return manually(function, PartitionSpec(), PartitionSpec())
+
+
+def manually(function: Callable[..., Any], inputs: Any, outputs: Any) -> Any:
+    """`shard_map` over all the axes that are still the compiler's to partition."""
     return jax.shard_map(
         function,
-        in_specs=PartitionSpec(),
-        out_specs=PartitionSpec(),
-        axis_names=set(mesh.auto_axes),
+        in_specs=inputs,
+        out_specs=outputs,
+        axis_names=set(jax.sharding.get_abstract_mesh().auto_axes),
         check_vma=False,
     )
 

@@ -1,95 +1,72 @@
-"""Asynchronous Orbax checkpoints: the latest, the best and a lookback buffer."""
+"""The checkpoints of a run: the two latest, the best and a lookback buffer.
 
-import dataclasses
+One process reads and writes them, as whole arrays, so they depend on no mesh. A step's
+folder holds an Orbax checkpoint of each part of the state, and a record. The record is
+written last and deleted first, so a folder that has one is whole.
+"""
+
+import functools
+import json
 import logging
 import math
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+import time
+import zlib
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import jax
+import numpy as np
 import orbax.checkpoint as ocp
-import tensorstore
+from jaxtyping import PyTree
 
+from neuralwx import storage
 from neuralwx.errors import UserError
-from neuralwx.training.run_folder import CHECKPOINTS
+from neuralwx.training.run_folder import CHECKPOINTS, RECORD, saved_steps
 from neuralwx.training.state import TrainState, Weights
 
 logger = logging.getLogger(__name__)
 
+Arrays = dict[str, np.ndarray]
 
-def _score(metrics: dict[str, Any] | None) -> float:
-    score = (metrics or {}).get("score")
-    return math.inf if score is None else score
-
-
-def _best(scores: Iterable[tuple[int, float]]) -> int | None:
-    """The earliest step with the lowest score."""
-    score, step = min(((score, step) for step, score in scores), default=(math.inf, 0))
-    return step if score < math.inf else None
+_SECONDS_BEFORE_REREADING = 1.0
 
 
-@dataclasses.dataclass
-class _Keep:
-    """The latest, the buffer, and the best as it would be after a return to each."""
-
-    buffer_size: int
-
-    def should_preserve(
-        self, checkpoints: Sequence[Any], *, context: Any
-    ) -> list[bool]:
-        buffer = [
-            each.step for each in checkpoints if (each.metrics or {}).get("lookback")
-        ]
-        steps = {
-            *buffer[-self.buffer_size :],
-            *(each.step for each in checkpoints[-1:]),
-        }
-        best = {
-            _best(
-                (each.step, _score(each.metrics))
-                for each in checkpoints
-                if each.step <= step
-            )
-            for step in steps
-        }
-        return [each.step in steps | best for each in checkpoints]
+class Damaged(UserError):
+    """A checkpoint that cannot be read, or is not as it was written."""
 
 
 class Checkpoints:
-    """The checkpoints of a run. With no `buffer_size` they are only read."""
+    """Args:
+    buffer_size: how many lookback checkpoints a save leaves.
+    """
 
-    def __init__(self, run: Path, buffer_size: int | None = None):
-        options = ocp.CheckpointManagerOptions(
-            # Orbax stores metrics only if it has a function for them.
-            best_fn=_score,
-            best_mode="min",
-            preservation_policy=None if buffer_size is None else _Keep(buffer_size),  # type: ignore[arg-type]
-            create=buffer_size is not None,
-            cleanup_tmp_directories=buffer_size is not None,
-        )
-        self._manager = ocp.CheckpointManager(
-            (run / CHECKPOINTS).resolve(), options=options
-        )
-        self._run = run
-        self._metrics = {step: self._manager.metrics(step) or {} for step in self.steps}
+    def __init__(self, run: storage.Location, buffer_size: int = 1):
+        self._run, self._buffer_size = run, buffer_size
+        self._records = {step: self._read_record(step) for step in saved_steps(run)}
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
 
     @property
     def steps(self) -> list[int]:
-        return sorted(self._manager.all_steps())
+        return sorted(self._records)
 
     @property
     def lookback_steps(self) -> list[int]:
-        return [step for step in self.steps if self._metrics[step].get("lookback")]
+        return [step for step in self.steps if self._records[step].get("lookback")]
 
-    @property
-    def best_step(self) -> int | None:
-        return _best((step, _score(self._metrics[step])) for step in self.steps)
+    def best_step(self, until: float = math.inf) -> int | None:
+        """The earliest with the lowest score."""
+        scored = [
+            (record["score"], step)
+            for step, record in self._records.items()
+            if record.get("score") is not None and step <= until
+        ]
+        return min(scored)[1] if scored else None
 
-    def would_be_best(self, score: float | None) -> bool:
-        best = min(
-            (_score(self._metrics[step]) for step in self.steps), default=math.inf
-        )
-        return score is not None and score < best
+    def would_be_best(self, score: float) -> bool:
+        best = self.best_step()
+        return score < (math.inf if best is None else self._records[best]["score"])
 
     def save(
         self,
@@ -101,77 +78,168 @@ class Checkpoints:
         lookback: bool,
     ) -> None:
         """Returns once the state has been copied; the writing goes on behind."""
+        self.wait()
         score = score if score is not None and math.isfinite(score) else None
-        self._metrics[step] = {"score": score, "lookback": lookback}
-        # In a dictionary, so that an optimiser with no state is not an empty checkpoint.
-        trees = state._replace(
-            optimizer={"step": step, "state": state.optimizer}
-        )._asdict()
-        items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
-        arguments = ocp.args.Composite(progress=ocp.args.JsonSave(progress), **items)
-        self._manager.save(
-            step, args=arguments, metrics=self._metrics[step], force=True
-        )
+        self._records[step] = {"score": score, "lookback": lookback, **progress}
+        # The best is kept as it would be after a return to each of the others.
+        kept = {*self.lookback_steps[-self._buffer_size :], *self.steps[-2:]}
+        dropped = set(self.steps) - kept - set(map(self.best_step, kept))
+        for each in dropped:
+            del self._records[each]
+        items = {
+            item: {name: np.array(x) for name, x in named_leaves(tree).items()}
+            for item, tree in state._asdict().items()
+        }
+        self._writing = self._writer.submit(self._write, step, items, dropped)
 
-    def restore(self, step: int, like: TrainState) -> TrainState:
-        """The state at `step`, with the shapes and shardings of `like`."""
-        optimizer = self._restore(
-            step, "optimizer", {"step": step, "state": like.optimizer}
-        )
-        return TrainState(
-            self._restore(step, "weights", like.weights),
-            self._restore(step, "ema", like.ema),
-            optimizer["state"],
-        )
+    def wait(self, block: bool = True) -> None:
+        """Raises what the last save met."""
+        if self._writing and (block or self._writing.done()):
+            writing, self._writing = self._writing, None
+            writing.result()
 
-    def restore_weights(self, which: str, like: Weights) -> Weights:
+    def close(self) -> None:
+        self._writer.shutdown()
+
+    def progress(self, step: int) -> dict[str, Any]:
+        return self._records[step]
+
+    def latest_whole(self) -> tuple[int, dict[str, Arrays]]:
+        """The latest step that can be read, and its parts. Later ones are set aside."""
+        for step in reversed(self.steps):
+            try:
+                items = {item: self.read(step, item) for item in TrainState._fields}
+                break
+            except Damaged:
+                continue
+        else:
+            raise UserError(
+                f"Every checkpoint in {self._run} is damaged. Restore them from a copy, "
+                "or start afresh with --overwrite."
+            )
+        for later in (each for each in self.steps if each > step):
+            name = f"{later}.damaged-{time.strftime('%Y%m%dT%H%M%S')}"
+            storage.move(self._folder(later), name)
+            del self._records[later]
+            logger.warning(
+                f"The checkpoint of step {later} is damaged. It is kept as "
+                f"{self._run / CHECKPOINTS / name}, and training goes on from step {step}."
+            )
+        return step, items
+
+    def restore_weights(self, which: str) -> Weights:
         """The latest "ema" weights, the latest "raw" ones, or the "best" EMA weights."""
         if which not in ("ema", "raw", "best"):
             raise UserError(f"weights is {which!r}. Use ema, raw or best.")
-        step = self.best_step if which == "best" else self._manager.latest_step()
+        step = self.best_step() if which == "best" else max(self.steps, default=0)
         if not step:
             raise UserError(
                 f"{self._run} has no checkpoint with trained {which} weights yet."
             )
         logger.info(f"Loading the {which} weights of step {step}")
-        return self._restore(step, "weights" if which == "raw" else "ema", like)
+        return self.read(step, "weights" if which == "raw" else "ema")  # type: ignore[return-value]
 
-    def progress(self, step: int) -> dict[str, Any]:
-        return self._read(step, "progress", ocp.args.JsonRestore())
+    def read(self, step: int, item: str) -> Arrays:
+        """One part of the state, by name. A second try outlasts a passing error."""
+        folder, cause = self._folder(step), None
+        for pause in (0.0, _SECONDS_BEFORE_REREADING):
+            time.sleep(pause)
+            try:
+                self._records[step] = self._records[step] or self._read_record(step)
+                expected = self._records[step]["checksums"][item]
+                arrays = _restore(folder / item) if expected else {}
+                if _checksums(arrays) == expected:
+                    return arrays
+            except Exception as error:  # noqa: BLE001 (Orbax raises this bare kind too)
+                cause = error
+        earlier = max((each for each in self.steps if each < step), default=0)
+        advice = f"go back to step {earlier}" if earlier else "train from the start"
+        raise Damaged(f"{folder} is damaged. Move it away to {advice}.") from cause
 
     def delete_after(self, step: int) -> None:
         self.wait()
         for later in reversed(self.steps):
             if later > step:
-                self._manager.delete(later)
+                self._delete(later)
+                del self._records[later]
 
-    def wait(self) -> None:
-        self._manager.wait_until_finished()
+    def delete_unfinished(self) -> None:
+        """What a process left that was killed while it saved or deleted."""
+        for folder in list((self._run / CHECKPOINTS).glob("*")):
+            if folder.name.isdigit() and int(folder.name) not in self._records:
+                logger.info(f"Removing {folder}, which is not a whole checkpoint")
+                storage.remove(folder)
 
-    def close(self) -> None:
-        self._manager.close()
+    def _folder(self, step: int) -> storage.Location:
+        return self._run / CHECKPOINTS / str(step)
 
-    def _restore(self, step: int, item: str, like: Any) -> Any:
-        return self._read(step, item, ocp.args.StandardRestore(like))
-
-    def _read(self, step: int, item: str, arguments: Any) -> Any:
-        folder = self._run / CHECKPOINTS / str(step)
+    def _read_record(self, step: int) -> dict[str, Any]:
+        """Empty if it is damaged, which `read` reports."""
         try:
-            if isinstance(arguments, ocp.args.StandardRestore):
-                _check_whole(folder / item)
-            items = ocp.args.Composite(**{item: arguments})
-            return self._manager.restore(step, args=items)[item]
-        except Exception as error:  # Orbax raises many kinds, this bare one among them.
-            earlier = max((each for each in self.steps if each < step), default=0)
-            advice = f"go back to step {earlier}" if earlier else "train from the start"
+            return dict(json.loads((self._folder(step) / RECORD).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {}
+
+    def _write(self, step: int, items: Mapping[str, Arrays], dropped: set[int]) -> None:
+        folder, record = self._folder(step), self._records[step]
+        record["checksums"] = {item: _checksums(x) for item, x in items.items()}
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            for item, arrays in items.items():
+                if arrays:
+                    _checkpointer().save(storage.address(folder / item), arrays)
+            storage.write_atomically(folder / RECORD, json.dumps(record).encode())
+        except Exception as error:  # TensorStore reports a full disk as a ValueError.
+            storage.remove(folder)
+            cause = str(error).split(" [source locations")[0][-300:]
+            raise OSError(f"saving step {step} failed: {cause}") from error
+        for each in dropped:
+            self._delete(each)
+
+    def _delete(self, step: int) -> None:
+        storage.remove(self._folder(step) / RECORD)
+        storage.remove(self._folder(step))
+
+
+def named_leaves(tree: PyTree) -> dict[str, Any]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def filled(like: PyTree, arrays: Arrays) -> PyTree:
+    """A tree of the structure of `like`, with the arrays that have its leaves' names."""
+    wanted = named_leaves(like)
+    for name in sorted(wanted.keys() | arrays.keys()):
+        shapes = [x[name].shape if name in x else "absent" for x in (arrays, wanted)]
+        if shapes[0] != shapes[1]:
             raise UserError(
-                f"{folder} is damaged or belongs to another model. Move it away to {advice}."
-            ) from error
+                f"The checkpoint belongs to another model: {name} is {shapes[0]} in it, "
+                f"but {shapes[1]} now."
+            )
+    leaves = (arrays[name].astype(x.dtype, copy=False) for name, x in wanted.items())
+    return jax.tree.structure(like).unflatten(leaves)
 
 
-def _check_whole(folder: Path) -> None:
-    """Reads in turn. Orbax reads all at once, and prints a traceback for each failure."""
-    base = {"driver": "file", "path": f"{folder.resolve()}/"}
-    store = tensorstore.KvStore.open({"driver": "ocdbt", "base": base}).result()
-    for key in store.list().result():
-        store.read(key).result()
+def _checksums(arrays: Arrays) -> dict[str, int]:
+    """Orbax stores none for the values, and reads many a changed byte without a word."""
+    return {name: zlib.crc32(x.tobytes()) for name, x in arrays.items()}
+
+
+@functools.cache
+def _checkpointer() -> ocp.Checkpointer:
+    own = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def _restore(folder: storage.Location) -> Arrays:
+    # Orbax reads all arrays at once, and asyncio logs a traceback for each that fails.
+    logging.getLogger("asyncio").addFilter(_is_not_from_orbax)
+    return _checkpointer().restore(storage.address(folder))
+
+
+def _is_not_from_orbax(record: logging.LogRecord) -> bool:
+    return "orbax" not in record.getMessage()

@@ -2,15 +2,14 @@
 
 import json
 import math
-import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from neuralwx.training.run_folder import METRICS, write_atomically
+from neuralwx.storage import Location, append, write_atomically
+from neuralwx.training.run_folder import METRICS
 
 
-def read_history(run: Path) -> list[dict[str, Any]]:
+def read_history(run: Location) -> list[dict[str, Any]]:
     path = run / METRICS
     # What follows the last newline is a row that a killed process left unfinished.
     lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
@@ -18,18 +17,15 @@ def read_history(run: Path) -> list[dict[str, Any]]:
 
 
 def append_history(
-    run: Path, step: int, split: str, numbers: Mapping[str, float]
+    run: Location, step: int, split: str, numbers: Mapping[str, float]
 ) -> None:
     """JSON has no NaN or infinity, so those are written as null."""
     finite = {name: x if math.isfinite(x) else None for name, x in numbers.items()}
-    with (run / METRICS).open("a") as file:
-        print(
-            json.dumps({"step": step, "split": split, **finite}), file=file, flush=True
-        )
-        os.fsync(file.fileno())
+    row = json.dumps({"step": step, "split": split, **finite})
+    append(run / METRICS, f"{row}\n".encode())
 
 
-def truncate_history(run: Path, step: int) -> None:
+def truncate_history(run: Location, step: int) -> None:
     """Forgets what came after `step`."""
     rows = [json.dumps(row) + "\n" for row in read_history(run) if row["step"] <= step]
     write_atomically(run / METRICS, "".join(rows).encode())

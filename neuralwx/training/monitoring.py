@@ -5,7 +5,6 @@ import resource
 import sys
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -50,7 +49,7 @@ class Stopwatch:
 class Profiler:
     """Traces the updates numbered in `steps`, for XProf or Perfetto."""
 
-    def __init__(self, folder: Path, steps: range):
+    def __init__(self, folder: str, steps: range):
         self._folder = folder
         self._steps = steps
         self._tracing = False

@@ -14,6 +14,7 @@ class TrainingOptions:
       microbatch_size: examples that a device takes at once; gradients are accumulated
         over the rest. 0 gives the objective the whole batch, as a loss that is not a
         mean over examples needs.
+      shard_optimizer: spread the optimiser's state and the EMA over `batch`.
       ema_steps: the length n of the weights' moving average, of decay 1 − 2/(n + 1).
       eval_every: updates between evaluations; 0 evaluates only at the end.
       lookback_steps: how much further back each restart after a fault goes.
@@ -26,6 +27,7 @@ class TrainingOptions:
     seed: int = 0
     batch_size: int = 1
     microbatch_size: int = 1
+    shard_optimizer: bool = False
     ema_steps: int = 100
     log_every: int = 10
     eval_every: int = 500
@@ -40,6 +42,7 @@ class TrainingOptions:
         may_be_zero = {
             "seed",
             "microbatch_size",
+            "shard_optimizer",
             "eval_every",
             "max_restarts",
             "profile_start",

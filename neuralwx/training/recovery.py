@@ -4,15 +4,15 @@ import dataclasses
 import json
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Self
 
-from neuralwx.errors import UserError
+from neuralwx.parallel.hosts import SharedError
+from neuralwx.storage import Location, write_atomically
 from neuralwx.training.options import TrainingOptions
-from neuralwx.training.run_folder import RESTARTS, write_atomically
+from neuralwx.training.run_folder import RESTARTS
 
 
-class TrainingDiverged(UserError):
+class TrainingDiverged(SharedError):
     """A fault came back after every restart that was allowed."""
 
 
@@ -57,11 +57,11 @@ class Restarts:
     returning_to: int | None = None
 
     @classmethod
-    def read(cls, run: Path) -> Self:
+    def read(cls, run: Location) -> Self:
         path = run / RESTARTS
         return cls(**json.loads(path.read_text())) if path.exists() else cls()
 
-    def write(self, run: Path) -> None:
+    def write(self, run: Location) -> None:
         write_atomically(run / RESTARTS, json.dumps(dataclasses.asdict(self)).encode())
 
     def after_fault(

@@ -4,24 +4,27 @@ import contextlib
 import json
 import os
 import re
-import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
-
-import filelock
+from typing import Any, TypeVar
 
 from neuralwx.errors import UserError
+from neuralwx.parallel.hosts import check_same, on_leader
+from neuralwx.storage import Location, locate, locked, remove, write_atomically
+
+Result = TypeVar("Result")
 
 FORMAT_VERSION = 1
 
 CONFIG = "config.json"
 CHECKPOINTS = "checkpoints"
+RECORD = "record.json"  # in the folder of each checkpoint
 METRICS = "metrics.jsonl"
 RESTARTS = "restarts.json"
 MODEL = "model"
 PROFILE = "profile"
 REPORT = "report.html"
+_LOCK = ".lock"
 # Checkpoints first: a run that is cleared in part must not look like one to resume.
 _CONTENTS = (CHECKPOINTS, METRICS, RESTARTS, MODEL, PROFILE, REPORT, CONFIG)
 
@@ -29,21 +32,11 @@ _CONTENTS = (CHECKPOINTS, METRICS, RESTARTS, MODEL, PROFILE, REPORT, CONFIG)
 _FREE_FIELDS = {
     "steps", "microbatch_size", "mesh", "log_every", "eval_every", "checkpoint_every",
     "lookback_steps", "max_restarts", "spike_factor", "profile_start", "profile_steps",
-    "rematerialize",
+    "rematerialize", "shard_optimizer",
 }  # fmt: skip
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """Leaves the old file or the new one, whenever the process is killed."""
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
-
-
-def read_config(run: Path) -> dict[str, Any]:
+def read_config(run: Location) -> dict[str, Any]:
     """A run's config as plain data. Classes and functions appear by name only."""
     try:
         stored = json.loads((run / CONFIG).read_bytes())
@@ -57,15 +50,21 @@ def read_config(run: Path) -> dict[str, Any]:
     return config
 
 
-def has_started(run: Path) -> bool:
-    return any(path.name.isdigit() for path in (run / CHECKPOINTS).glob("*"))
+def read_model_files(run: Location) -> dict[str, bytes]:
+    return {path.name: path.read_bytes() for path in (run / MODEL).glob("*.*")}
+
+
+def saved_steps(run: Location) -> list[int]:
+    folders = (path.parent.name for path in (run / CHECKPOINTS).glob(f"*/{RECORD}"))
+    return sorted(int(name) for name in folders if name.isdigit())
 
 
 class RunFolder:
-    """A folder to train in. It is only checked until `claim` is entered.
+    """A folder to train in, which only the leader touches. `claim` first changes it.
 
     Attributes:
       resuming: whether it holds checkpoints of this config to go on from.
+      dry_run: whether `fit` only compiles, and nothing is written.
     """
 
     def __init__(
@@ -73,16 +72,34 @@ class RunFolder:
         path: str | os.PathLike[str],
         config: Mapping[str, Any],
         overwrite: bool = False,
+        dry_run: bool = False,
     ):
-        if "://" in str(path):
-            raise UserError(f"--workdir={path} must be a local folder.")
-        self.path = Path(path).expanduser()
+        self.path, self.dry_run, self._overwrite = locate(path), dry_run, overwrite
         self._config = json.loads(json.dumps(config, default=_name))
-        self.resuming = has_started(self.path) and not overwrite
-        if self.resuming:
-            self._check_config()
-        elif not overwrite and any((self.path / name).exists() for name in _CONTENTS):
-            self._check_is_empty_run()
+        check_same(self._config, "their configs")
+        self.resuming = self.act(self._inspect)
+        if isinstance(self.path, Path) and not dry_run:
+            self.act(self._check_is_free)
+
+    def act(self, function: Callable[[], Result]) -> Result:
+        """Has the leader read or write here. Every process gets the result, as JSON."""
+
+        def explained() -> Result:
+            try:
+                return function()
+            except BlockingIOError:
+                raise UserError(
+                    f"Another process is training in {self.path}, and is left as it is. "
+                    "Stop it, or use another --workdir."
+                ) from None
+            except OSError as error:
+                raise UserError(
+                    f"Cannot write to --workdir={self.path}: {error.strerror or error}. "
+                    "Earlier checkpoints are whole. Free some space, or mend what else is "
+                    "wrong, and run the same command again."
+                ) from error
+
+        return on_leader(explained)
 
     @contextlib.contextmanager
     def claim(self, model_files: Mapping[str, bytes]) -> Iterator[None]:
@@ -90,36 +107,49 @@ class RunFolder:
 
         `model_files` are what rebuilding the model takes, beside its weights.
         """
-        lock = filelock.FileLock(self.path / ".lock", blocking=False)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except filelock.Timeout:
-            raise UserError(f"Another process is training in {self.path}.") from None
-        except OSError as error:
-            raise UserError(
-                f"Cannot write to --workdir={self.path}: {error.strerror}."
-            ) from error
-        stored = {"format_version": FORMAT_VERSION, "config": self._config}
-        config = json.dumps(stored, indent=1).encode()
-        try:
-            if not self.resuming:
-                self._clear()
-                write_atomically(self.path / CONFIG, config)
-                (self.path / MODEL).mkdir()
-                for name, content in model_files.items():
-                    write_atomically(self.path / MODEL / name, content)
+        if self.dry_run:
+            yield
+            return
+        with contextlib.ExitStack() as stack:
+
+            def enter() -> None:
+                self.path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(locked(self.path / _LOCK))
+                if self._inspect() != self.resuming:  # Another run came in between.
+                    raise BlockingIOError
+                if not self.resuming:
+                    for name in _CONTENTS:
+                        remove(self.path / name)
+                    self._write_config()
+                    (self.path / MODEL).mkdir(exist_ok=True)
+                    for name, content in model_files.items():
+                        write_atomically(self.path / MODEL / name, content)
+
+            self.act(enter)
             yield
             # Only now, so that a resume which is refused changes nothing.
-            write_atomically(self.path / CONFIG, config)
-        finally:
-            lock.release()
+            self.act(self._write_config)
 
-    def _clear(self) -> None:
-        for path in (self.path / name for name in _CONTENTS):
-            if path.is_dir():
-                shutil.rmtree(path)
-            path.unlink(missing_ok=True)
+    def _write_config(self) -> None:
+        stored = {"format_version": FORMAT_VERSION, "config": self._config}
+        write_atomically(self.path / CONFIG, json.dumps(stored, indent=1).encode())
+
+    def _inspect(self) -> bool:
+        """Whether there is a run to resume."""
+        if self._overwrite:
+            return False
+        if saved_steps(self.path):
+            self._check_config()
+            return True
+        if any((self.path / name).exists() for name in _CONTENTS):
+            self._check_is_empty_run()
+        return False
+
+    def _check_is_free(self) -> None:
+        """So that a second run hears of the first before it reads any data."""
+        if (self.path / _LOCK).exists():
+            with locked(self.path / _LOCK):
+                pass
 
     def _check_is_empty_run(self) -> None:
         """Only a run that was stopped before its first checkpoint may be replaced."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import optax
 from flax import nnx
@@ -12,11 +12,25 @@ from neuralwx.metrics import Metrics
 
 
 class Source(Protocol):
-    """Examples by index, each a pytree of NumPy arrays. An index always gives the same."""
+    """Examples by index, each a pytree of NumPy arrays, or None if it is unusable.
+
+    An index always gives the same.
+    """
 
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int, /) -> PyTree: ...
+
+
+@runtime_checkable
+class MapSource(Source, Protocol):
+    """A source whose arrays all end in two axes, to be split over the mesh's `y` and `x`."""
+
+    @property
+    def map_shape(self) -> tuple[int, int]: ...
+
+    def within(self, rows: slice, columns: slice, /) -> Source:
+        """The same examples, of which it reads only that part."""
 
 
 # (model, batch, a key for each example) → (loss, metrics), over the whole batch.
@@ -51,7 +65,7 @@ class Stage:
 
 @dataclasses.dataclass(frozen=True)
 class Examples:
-    """Fixed examples to evaluate on. These sources give None for one that is unusable."""
+    """Fixed examples to evaluate on."""
 
     train: Source
     held_out: Source

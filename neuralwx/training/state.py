@@ -1,16 +1,20 @@
 """A model taken apart into named weights and the rest, and the state of training."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
+from jax.sharding import Mesh
 from jaxtyping import Array
 
 from neuralwx.errors import UserError
+from neuralwx.parallel.mesh import replicated
+from neuralwx.parallel.placement import shapes_of, spread_over_batch
+from neuralwx.training.stages import Optimizer, Stage
 
 # By path, such as "decoder/output_mlp/kernels/0". Checkpoints hold these names.
 Weights = dict[str, Array]
@@ -20,6 +24,34 @@ class TrainState(NamedTuple):
     weights: Weights
     ema: Weights
     optimizer: optax.OptState
+
+
+def fresh_state(
+    weights: Weights, optimizer: Optimizer, trainable: Collection[str]
+) -> TrainState:
+    own, ema = jax.tree.map(jnp.copy, (weights, weights))  # The state is donated.
+    learned = {name: weights[name] for name in trainable}
+    return TrainState(own, ema, optimizer(0.0).init(learned))
+
+
+def state_shardings(state: TrainState, mesh: Mesh, shard_optimizer: bool) -> TrainState:
+    whole = jax.tree.map(lambda _: replicated(mesh), state)
+    if not shard_optimizer:
+        return whole
+    spread = jax.tree.map(lambda x: spread_over_batch(x.shape, mesh), state)
+    return spread._replace(weights=whole.weights)
+
+
+def state_shapes(
+    model: nnx.Module, stage: Stage, mesh: Mesh, shard_optimizer: bool
+) -> TrainState:
+    """Of the state during a stage, with its shardings."""
+    trainable = weights_of(model, stage.trainable)
+    state = jax.eval_shape(
+        lambda weights: fresh_state(weights, stage.optimizer, trainable),
+        weights_of(model),
+    )
+    return shapes_of(state, state_shardings(state, mesh, shard_optimizer))
 
 
 def weights_of(model: nnx.Module, only: nnx.filterlib.Filter = ...) -> Weights:

@@ -15,9 +15,16 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 from neuralwx.metrics import Metrics
 from neuralwx.parallel.compilation import jit
 from neuralwx.parallel.mesh import replicated, sharded_on
+from neuralwx.training.batches import without_padding
 from neuralwx.training.options import TrainingOptions
 from neuralwx.training.stages import Objective, Stage
-from neuralwx.training.state import Skeleton, TrainState, Weights, fill_cache
+from neuralwx.training.state import (
+    Skeleton,
+    TrainState,
+    Weights,
+    fill_cache,
+    state_shardings,
+)
 
 Gradients = tuple[tuple[Array, Metrics], Weights]
 
@@ -44,7 +51,7 @@ def compile_update(
         model = skeleton.bind(state.weights)
         model.set_attributes(**stage.attributes, raise_if_not_found=False)
         (loss, metrics), gradients = loss_and_gradients(
-            stage.objective,
+            without_padding(stage.objective, stage.source, mesh),
             mesh,
             options.microbatch_size,
             learned,
@@ -71,9 +78,11 @@ def compile_update(
             "weight_norm": optax.tree.norm(weights),
             "learning_rate": rate,
         }
-        return TrainState(weights, ema, optimizer), (numbers, metrics)
+        state = TrainState(weights, ema, optimizer)
+        shardings = state_shardings(state, mesh, options.shard_optimizer)
+        return jax.lax.with_sharding_constraint(state, shardings), (numbers, metrics)
 
-    return jit(update, donate_argnums=0, out_shardings=replicated(mesh))
+    return jit(update, donate_argnums=0, out_shardings=(None, replicated(mesh)))
 
 
 def loss_and_gradients(

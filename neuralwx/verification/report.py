@@ -5,7 +5,6 @@ import importlib.resources
 import io
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -16,6 +15,7 @@ from matplotlib.figure import Figure
 from neuralwx.data.channels import Channel
 from neuralwx.data.opening import Paths
 from neuralwx.geometry.grids import Grid
+from neuralwx.storage import Location, locate, write_atomically
 from neuralwx.verification import plots
 from neuralwx.verification.channels import all_channels, headline_channels
 from neuralwx.verification.pairing import (
@@ -32,7 +32,7 @@ _MAPPED_LEAD = np.timedelta64(72, "h")
 
 
 def write_report(
-    path: str | os.PathLike,
+    path: str | os.PathLike | Location,
     scores: xr.Dataset,
     forecast: Paths,
     truth: Paths,
@@ -74,7 +74,7 @@ def write_report(
         maps=list(_maps(pair(forecast, truth), headlines[:_MAPPED_CHANNELS])),
         training=_png(plots.training_curves(history)) if history else None,
     )
-    Path(path).write_text(page, encoding="utf-8")
+    write_atomically(locate(path), page.encode())
 
 
 def _template() -> jinja2.Template:

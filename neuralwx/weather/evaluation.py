@@ -5,9 +5,9 @@ import logging
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from jax.sharding import Mesh
 
 from neuralwx.data.channels import Channel
 from neuralwx.data.frames import Frames
@@ -16,8 +16,10 @@ from neuralwx.data.times import format_duration, parse_duration, spread_starts
 from neuralwx.data.windows import Windows, whole_starts, window_offsets
 from neuralwx.errors import UserError
 from neuralwx.inference.forecaster import Forecaster
+from neuralwx.parallel.hosts import on_leader
+from neuralwx.storage import address
 from neuralwx.training.history import read_history
-from neuralwx.training.run_folder import REPORT
+from neuralwx.training.run_folder import REPORT, RunFolder
 from neuralwx.verification.report import write_report
 from neuralwx.verification.scores import score
 from neuralwx.verification.tables import summary
@@ -46,13 +48,13 @@ class Period:
         """From up to `count` evenly spread starts."""
         starts = spread_starts(self.starts(steps), count)
         windows = Windows(self.frames, self.task, starts, steps, hold=True)
-        windows.whole(0)  # Data that is unusable says so before anything is compiled.
+        windows.check()
         return windows
 
     def without_holes(self, starts: np.ndarray) -> np.ndarray:
         """Those that a forecast can be made from."""
         inputs = Windows(self.frames, self.task, starts, 0)
-        return starts[[inputs[index] is not None for index in range(len(starts))]]
+        return starts[on_leader(lambda: [bool(inputs[i]) for i in range(len(starts))])]
 
 
 def evaluation_steps(
@@ -94,14 +96,14 @@ def scored_channels(task: Task) -> tuple[Channel, ...]:
 
 
 def report(
-    run: Path,
+    folder: RunFolder,
     model: Forecaster,
     train: Split,
     held_out: Split,
     starts: np.ndarray,
     steps: int,
     members: int,
-    devices: Sequence[Any],
+    mesh: Mesh,
 ) -> None:
     """Forecasts from the held-out starts, scores that, and writes the run's report."""
     task = model.blueprint.task
@@ -114,16 +116,22 @@ def report(
         lead=steps * task.step,
         members=members,
         channels=channels,
-        devices=devices,
+        devices=list(mesh.devices.flat),
+        x=mesh.shape["x"],
+        y=mesh.shape["y"],
     )
     period = train.period if held_out.data is train.data else None
-    scores = score(forecast, held_out.data, climatology_period=period)
-    write_report(
-        run / REPORT,
-        scores,
-        forecast,
-        held_out.data,
-        title=run.resolve().name,
-        history=read_history(run),
-    )
-    logger.info(f"{summary(scores)}\nWrote {run / REPORT}")
+
+    def write() -> None:
+        scores = score(forecast, held_out.data, climatology_period=period)
+        write_report(
+            folder.path / REPORT,
+            scores,
+            forecast,
+            held_out.data,
+            title=Path(address(folder.path)).name,
+            history=read_history(folder.path),
+        )
+        logger.info(f"{summary(scores)}\nWrote {folder.path / REPORT}")
+
+    folder.act(write)

@@ -1,28 +1,28 @@
 """A weather run, from its config to its report."""
 
+import collections
 import dataclasses
 import functools
 import logging
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from neuralwx.configuration import from_config
-from neuralwx.data.frames import Frames
-from neuralwx.data.task import Task
-from neuralwx.errors import UserError
 from neuralwx.inference.forecaster import Forecaster
-from neuralwx.inference.loading import load
 from neuralwx.models.blueprint import Blueprint, check_precision
 from neuralwx.models.simulator import Simulator
+from neuralwx.parallel.hosts import check_same, exchange
 from neuralwx.parallel.mesh import create_mesh
+from neuralwx.parallel.placement import fetch
 from neuralwx.training.fit import fit
 from neuralwx.training.optimizers import OptimizerOptions
 from neuralwx.training.options import TrainingOptions
-from neuralwx.training.run_folder import MODEL, RunFolder
-from neuralwx.training.stages import Evaluation, Examples, Objective
-from neuralwx.training.state import with_weights
+from neuralwx.training.run_folder import RunFolder
+from neuralwx.training.stages import Evaluation, Examples, Objective, Stage
 from neuralwx.weather.checks import check_config, check_members
 from neuralwx.weather.evaluation import (
     Period,
@@ -32,34 +32,63 @@ from neuralwx.weather.evaluation import (
 )
 from neuralwx.weather.objectives import create_objective, terms_of
 from neuralwx.weather.scores import Scores
-from neuralwx.weather.selection import (
-    DataOptions,
-    Split,
-    choose_grid,
-    open_splits,
-    window_starts,
-)
+from neuralwx.weather.selection import DataOptions, open_splits, window_starts
 from neuralwx.weather.stages import Phase, plan_stages, training_windows
-from neuralwx.weather.tasks import frames_of, inherit_task, measure_task, sample_windows
+from neuralwx.weather.starting import TIMES, starting_model
+from neuralwx.weather.tasks import frames_of
 
 logger = logging.getLogger(__name__)
 
-_TIMES = "times.txt"
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """A config that has been checked against its data.
+
+    Attributes:
+      files: what the run's folder stores of the model.
+      report: forecasts the held-out period with the trained model, and scores it.
+    """
+
+    blueprint: Blueprint
+    model: Simulator
+    stages: Sequence[Stage]
+    evaluation: Evaluation
+    options: TrainingOptions
+    files: dict[str, bytes]
+    report: Callable[[Forecaster], None]
 
 
 def train(config: ConfigDict, folder: RunFolder) -> None:
     """Trains or resumes, then forecasts the held-out period and writes the report."""
     check_precision(config.precision)
+    mesh = create_mesh(**config.mesh)
     with jax.enable_x64(config.precision == "float64"):
-        _train(config, folder)
+        plan = plan_run(config, folder, mesh)
+        model, stages = plan.model, plan.stages
+        if is_split := config.mesh.x * config.mesh.y > 1:
+            model.split(config.mesh.x, config.mesh.y)
+        with folder.claim(plan.files):
+            state = fit(
+                model,
+                stages,
+                plan.evaluation,
+                folder=folder,
+                mesh=mesh,
+                options=plan.options,
+            )
+            weights = fetch(state.ema)
+            del state
+            _log_skipped([stage.source for stage in stages])
+            plan.report(
+                Forecaster(plan.blueprint, weights, None if is_split else model)
+            )
 
 
-def _train(config: ConfigDict, folder: RunFolder) -> None:
+def plan_run(config: ConfigDict, folder: RunFolder, mesh: Mesh) -> Plan:
     options = from_config(TrainingOptions, config)
     optimizer = from_config(OptimizerOptions, config.optimizer)
     phases = [from_config(Phase, phase) for phase in config.phases]
     data_options = from_config(DataOptions, config.data)
-    mesh = create_mesh(**config.mesh)
     check_members(config, phases)
     options.check_divides(mesh.shape["batch"])
 
@@ -68,9 +97,9 @@ def _train(config: ConfigDict, folder: RunFolder) -> None:
 
     train_split, held_out_split = open_splits(data_options)
     times = f"training on {train_split} and holding out {held_out_split}"
-    _check_same_times(folder, times)
-    blueprint, model, frames = _starting_model(
-        config, folder, data_options, train_split
+    check_same(times, "the times of their data")
+    blueprint, model, frames = starting_model(
+        config, folder, data_options, train_split, times
     )
     task = blueprint.task
     check_config(config, model, task, phases, terms)
@@ -100,95 +129,28 @@ def _train(config: ConfigDict, folder: RunFolder) -> None:
     scoring = create_objective(
         task, config.loss, weights, members, Scores(task, scored_channels(task), steps)
     )
-    evaluation = Evaluation(scoring, Examples(*periodic), Examples(*final))
 
-    with folder.claim(model_files=blueprint.to_files() | {_TIMES: times.encode()}):
-        state = fit(
-            model, stages, evaluation, run=folder.path, mesh=mesh, options=options
-        )
-        if skipped := set().union(*(stage.source.windows.skipped for stage in stages)):  # type: ignore[attr-defined]
-            logger.warning(
-                f"Skipped {len(skipped)} training windows with missing values"
-            )
-        forecaster = Forecaster(blueprint, jax.device_get(state.ema), model)
+    def write_report(model: Forecaster) -> None:
+        starts = periods[1].without_holes(final[1].starts)
         report(
-            folder.path,
-            forecaster,
-            train_split,
-            held_out_split,
-            periods[1].without_holes(final[1].starts),
-            steps[-1],
-            members,
-            mesh.local_devices,
+            folder, model, train_split, held_out_split, starts, steps[-1], members, mesh
         )
 
+    return Plan(
+        blueprint,
+        model,
+        stages,
+        Evaluation(scoring, Examples(*periodic), Examples(*final)),
+        options,
+        blueprint.to_files() | {TIMES: times.encode()},
+        write_report,
+    )
 
-def _check_same_times(folder: RunFolder, times: str) -> None:
-    """Other times would change the batches, and could put trained ones among the held-out."""
-    path = folder.path / MODEL / _TIMES
-    if folder.resuming and path.exists() and path.read_text() != times:
-        raise UserError(
-            f"The data now gives {times}, but the run in {folder.path} began with "
-            f"{path.read_text()}. Restore the files, or start a new run with init_from."
+
+def _log_skipped(sources: Sequence[Any]) -> None:
+    own = {str(start): x for each in sources for start, x in each.skipped.items()}
+    if skipped := collections.ChainMap(*exchange(own)):
+        logger.warning(
+            f"Skipped {len(skipped)} training windows with missing values. "
+            f"In the earliest, {skipped[min(skipped)]}."
         )
-
-
-def _with_changes(options: Any, config: ConfigDict) -> Any:
-    """A trained model's options, but for the config's of those in `init_changes`."""
-    for name in set(config.init_changes) - set(config.model):
-        raise UserError(f"init_changes has {name}, which is no field of config.model.")
-    changes = {name: config.model[name] for name in config.init_changes}
-    return dataclasses.replace(options, **changes)
-
-
-def _starting_model(
-    config: ConfigDict, folder: RunFolder, options: DataOptions, split: Split
-) -> tuple[Blueprint, Simulator, Frames]:
-    """The model before its first update, and the training frames of its task."""
-
-    def frames_for(task: Task) -> Frames:
-        return frames_of(split, task.channels + task.prescribed, task.grid)
-
-    if folder.resuming:
-        blueprint = Blueprint.from_files(folder.path / MODEL, config.model_class)
-        config.model_class.check_mesh(
-            blueprint.options, blueprint.task.grid, dict(config.mesh)
-        )
-        return blueprint, blueprint.build(config.seed), frames_for(blueprint.task)
-    if config.init_from:
-        source = load(
-            config.init_from, stats=config.init_stats, model_class=config.model_class
-        )
-        model_class, model_options = (
-            source.blueprint.model_class,
-            source.blueprint.options,
-        )
-        if not issubclass(config.model_class, model_class):
-            raise UserError(
-                f"init_from holds a {model_class.__name__}, but this config trains a "
-                f"{config.model_class.__name__}."
-            )
-        model_options = _with_changes(model_options, config)
-        task = inherit_task(source.blueprint, options, split)
-        model_class.check_mesh(model_options, task.grid, dict(config.mesh))
-        frames = frames_for(task)
-        logger.info(
-            f"Starting from {config.init_from}, with its statistics, step and inputs, and "
-            f"{model_options} in place of config.model"
-        )
-    else:
-        model_options = from_config(config.model_class.Options, config.model)
-        grid = choose_grid(options, split)
-        config.model_class.check_mesh(model_options, grid, dict(config.mesh))
-        task, frames = measure_task(options, split, grid)
-    sample = functools.partial(sample_windows, frames, task, split.times)
-    task = config.model_class.calibrate(model_options, task, sample)
-    blueprint = Blueprint(config.model_class, model_options, task, config.precision)
-    model = blueprint.build(config.seed)
-    if config.init_from:
-        try:
-            model = with_weights(model, source.weights)
-        except UserError as error:
-            changes = f"with init_changes={','.join(config.init_changes)}"
-            raise UserError(f"init_from does not fit {changes}. {error}") from None
-    return blueprint, model, frames

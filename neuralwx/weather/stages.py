@@ -13,7 +13,7 @@ import optax
 from neuralwx.data.frames import Frames
 from neuralwx.data.task import Task
 from neuralwx.data.times import format_duration
-from neuralwx.data.windows import WholeWindows, Windows, whole_starts, window_offsets
+from neuralwx.data.windows import Windows, whole_starts, window_offsets
 from neuralwx.errors import UserError
 from neuralwx.training.optimizers import OptimizerOptions, create_schedule
 from neuralwx.training.stages import Objective, Source, Stage
@@ -121,7 +121,7 @@ def plan_stages(
 
 def training_windows(
     frames: Frames, task: Task, times: np.ndarray, starts: np.ndarray, steps: int
-) -> WholeWindows:
+) -> Windows:
     """Those of `steps` steps that lie wholly among the training `times`."""
     offsets = window_offsets(task, steps)
     starts = starts[
@@ -140,8 +140,8 @@ def training_windows(
             "that touch a missing, repeated or held-out time"
         )
     windows = Windows(frames, task, whole, steps)
-    windows.whole(0)  # Data that is unusable says so before anything is compiled.
-    return WholeWindows(windows)
+    windows.check()
+    return windows
 
 
 def _divide(total: int, shares: Sequence[float]) -> list[int]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from neuralwx.data.channels import Channel, ordered
-from neuralwx.data.frames import Frames, adopt_grid, read_static
+from neuralwx.data.frames import MEMORY_BUDGET, Frames, adopt_grid, read_static
 from neuralwx.data.names import NON_NEGATIVE
 from neuralwx.data.statistics import (
     compute_statistics,
@@ -32,9 +32,7 @@ _SAMPLES_FOR_MASKS = 16
 
 
 def frames_of(split: Split, channels: tuple[Channel, ...], grid: Grid) -> Frames:
-    frames = Frames(split.data, channels, grid)
-    frames.keep_in_memory(split.times[frames.has(split.times)])
-    return frames
+    return Frames(split.data, channels, grid, budget=MEMORY_BUDGET)
 
 
 def measure_task(options: DataOptions, train: Split, grid: Grid) -> tuple[Task, Frames]:

@@ -15,6 +15,7 @@ from neuralwx.models.blueprint import Blueprint
 from neuralwx.models.simulator import Simulator, step_key
 from neuralwx.parallel.compilation import jit
 from neuralwx.parallel.mesh import by_example, create_mesh, replicated
+from neuralwx.training.run_folder import read_model_files
 from neuralwx.training.state import Skeleton
 from neuralwx.training.update import loss_and_gradients
 
@@ -38,7 +39,9 @@ def forecast(request, planned, path, tmp_path_factory):
     run = tmp_path_factory.mktemp("run")
     model, *_ = planned(f"{request.param}:tiny", f"data.path={path}", workdir=run)
     forecaster = Forecaster(
-        Blueprint.from_files(run / "model"), random_weights(model, 0.01), model
+        Blueprint.from_files(read_model_files(run), run),
+        random_weights(model, 0.01),
+        model,
     )
     return functools.partial(
         forecaster.forecast, SEASONS, lead="12h", devices=jax.devices()[:1]

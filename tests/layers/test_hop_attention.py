@@ -34,7 +34,8 @@ def test_tiles_hold_each_node_and_exactly_its_neighbourhood(seed):
         int(rng.integers(5, 140)),
     )
     count = -(-len(mesh.vertices) // size)
-    tiles, expected = hop_tiles(mesh, hops, count, size, 8), within_hops(mesh, hops)
+    groups = bisect(mesh.vertices, count)
+    tiles, expected = hop_tiles(mesh, hops, groups, size, 8), within_hops(mesh, hops)
     assert set(tiles.queries.ravel()) == set(range(len(mesh.vertices)))
     for queries, keys, mask in zip(*tiles, strict=True):
         for query, reached in zip(queries, mask.T, strict=True):

@@ -85,9 +85,7 @@ def test_the_deterministic_recipe_ends_by_training_the_decoder_alone(
     assert sum(name.startswith("term/") and x > 0 for name, x in first.items()) == 5
     assert [name for name in last if name.startswith("term/")] == ["term/0/mse"]
     like = neuralwx.load(run).weights
-    start, middle, end = (
-        Checkpoints(run)._restore(step, "weights", like) for step in range(3)
-    )
+    start, middle, end = (Checkpoints(run).read(step, "weights") for step in range(3))
 
     def changed(before, after):
         return {

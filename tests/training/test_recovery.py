@@ -44,13 +44,12 @@ def returns(caplog):
     return [int(step) for step in re.findall(r"Resuming from step (\d+)", caplog.text)]
 
 
-def assert_nothing_spoilt(run, like):
+def assert_nothing_spoilt(run):
     checkpoints = Checkpoints(run)
     for step in checkpoints.steps:
-        assert all(
-            np.isfinite(x).all()
-            for x in jax.tree.leaves(checkpoints.restore(step, like))
-        )
+        for item in ("weights", "ema", "optimizer"):
+            arrays = checkpoints.read(step, item).values()
+            assert arrays and all(np.isfinite(x).all() for x in arrays)
 
 
 @pytest.fixture(autouse=True)
@@ -66,14 +65,14 @@ def calm(tmp_path_factory):
 
 @pytest.mark.parametrize("kind", FAULTS)
 def test_a_fault_rolls_back_and_takes_another_path(tmp_path, caplog, calm, kind):
-    state = run_with(tmp_path, faulty(kind, (12, 0)))
+    run_with(tmp_path, faulty(kind, (12, 0)))
     rows = toy.history(tmp_path, "train")
     assert returns(caplog) == [8]
     assert [row["step"] for row in rows] == list(range(1, 21))
     losses, usual = ([row["loss"] for row in each] for each in (rows, calm[1]))
     assert losses[:8] == pytest.approx(usual[:8]) and max(losses) < 100
     assert [row["index"] for row in rows[8:]] != [row["index"] for row in calm[1][8:]]
-    assert_nothing_spoilt(tmp_path, state)
+    assert_nothing_spoilt(tmp_path)
 
 
 def test_a_fault_between_log_lines_is_seen(tmp_path, caplog):
@@ -99,7 +98,7 @@ def test_a_fault_that_always_returns_goes_further_back_then_stops(
     assert (
         Checkpoints(tmp_path).steps[-1] == 15
     )  # The best. Step 16 made the bad weights.
-    assert_nothing_spoilt(tmp_path, calm[0])
+    assert_nothing_spoilt(tmp_path)
 
 
 def test_the_count_clears_after_progress(tmp_path, caplog):

@@ -87,7 +87,7 @@ def test_sigkill_at_random_moments_changes_nothing(tmp_path):
 
     assert toy.history(killed) == toy.history(calm)
     like = toy.train(calm, [toy.stage(60), toy.stage(60)])
-    chex.assert_trees_all_equal(Checkpoints(killed).restore(120, like), like)
+    chex.assert_trees_all_equal(toy.train(killed, [toy.stage(60), toy.stage(60)]), like)
 
 
 def test_the_best_checkpoint_outlives_a_resume_and_a_nan_score(tmp_path, undisturbed):
@@ -96,13 +96,14 @@ def test_the_best_checkpoint_outlives_a_resume_and_a_nan_score(tmp_path, undistu
         for step, score in scores.items():
             checkpoints.save(step, undisturbed[0], {}, score=score, lookback=False)
         checkpoints.close()
-    assert Checkpoints(tmp_path).steps == [2, 6]
-    assert Checkpoints(tmp_path).best_step == 2
+    assert Checkpoints(tmp_path).steps == [2, 5, 6]
+    assert Checkpoints(tmp_path).best_step() == 2
 
 
 def started(run, config):
     with RunFolder(run, config).claim({}):
         (run / "checkpoints" / "0").mkdir(parents=True)
+        (run / "checkpoints" / "0" / "record.json").write_text("{}")
 
 
 def test_a_changed_config_is_refused_by_the_name_of_the_field(tmp_path):

@@ -1,0 +1,167 @@
+"""Joining the other processes of a job: by flags, or under Slurm, Open MPI or on a pod."""
+
+import contextlib
+import importlib.util
+import ipaddress
+import logging
+import os
+import re
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import jax
+
+from neuralwx.errors import UserError
+from neuralwx.parallel.hosts import SharedError, is_leader
+
+
+class Job(NamedTuple):
+    """Attributes:
+    coordinator: HOST:PORT of process 0.
+    gpu: the one that this process uses, where several share a machine's.
+    """
+
+    coordinator: str | None = None
+    num_processes: int | None = None
+    process_id: int | None = None
+    gpu: int | None = None
+
+
+def find_job(given: Job, environment: Mapping[str, str]) -> Job | None:
+    """What is `given`, completed from a launcher's variables. None for a lone process."""
+    found = _slurm(environment) or _open_mpi(environment) or Job()
+    job = Job(*(b if a is None else a for a, b in zip(given, found, strict=True)))
+    if job == Job() or (job.num_processes == 1 and not job.process_id):
+        return None
+    for name, value in job._asdict().items():
+        if value is None and name != "gpu":
+            raise UserError(
+                f"--{name} is missing. A job needs --coordinator=HOST:PORT, which is "
+                "process 0's address, --num_processes and --process_id."
+            )
+    assert job.coordinator is not None and job.num_processes is not None
+    port = re.fullmatch(r"[^/]+:(\d+)", job.coordinator)
+    if not (port and 0 < int(port[1]) < 2**16):
+        raise UserError(f"--coordinator is {job.coordinator!r}. Give HOST:PORT.")
+    if job.process_id not in range(job.num_processes):
+        raise UserError(
+            f"--process_id is {job.process_id}, but must be at least 0 and less than "
+            f"--num_processes, {job.num_processes}."
+        )
+    return job
+
+
+@contextlib.contextmanager
+def joined(
+    coordinator: str | None = None,
+    num_processes: int | None = None,
+    process_id: int | None = None,
+    heartbeat_seconds: int = 30,
+) -> Iterator[None]:
+    """Enter it before JAX does any work. A lone process opens no port."""
+    given = Job(coordinator, num_processes, process_id)
+    job = find_job(given, os.environ)
+    if job is None and (given.num_processes == 1 or not _is_on_pod()):
+        yield
+        return
+    # Its handler would take SIGTERM from the trainer, and from everything else.
+    jax.config.update("jax_enable_preemption_service", False)
+    if job is None:
+        jax.distributed.initialize(heartbeat_timeout_seconds=heartbeat_seconds)
+    else:
+        assert job.coordinator is not None
+        logging.getLogger(__name__).info(
+            f"Process {job.process_id} of {job.num_processes} is joining {job.coordinator}"
+        )
+        jax.distributed.initialize(
+            *job[:3],
+            local_device_ids=job.gpu,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=_address_to_bind(job.coordinator),
+            heartbeat_timeout_seconds=heartbeat_seconds,
+        )
+    if not is_leader():
+        logging.getLogger("neuralwx").setLevel(logging.ERROR)
+        os.environ["TQDM_DISABLE"] = "1"
+    try:
+        yield
+    except SharedError:
+        raise
+    except (UserError, ConnectionError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        _leave(2 if isinstance(error, UserError) else 1)
+    except (Exception, KeyboardInterrupt):  # noqa: BLE001
+        traceback.print_exc()
+        _leave(1)
+
+
+def _leave(status: int) -> None:
+    """At once. A usual exit would wait for the others, which are waiting for this one."""
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def _slurm(environment: Mapping[str, str]) -> Job | None:
+    """Under `srun` only: a batch script itself has the job's variables but not a step's."""
+    tasks = int(environment.get("SLURM_STEP_NUM_TASKS", 1))
+    if tasks == 1:
+        return None
+    # The first of a list such as gpu[07-09,12],other.
+    nodes = re.sub(r"\[(\w+)[^]]*]", r"\1", environment["SLURM_STEP_NODELIST"])
+    shares_node = tasks > int(environment["SLURM_STEP_NUM_NODES"])
+    return Job(
+        f"{nodes.split(',')[0]}:{_port(environment['SLURM_JOB_ID'])}",
+        tasks,
+        int(environment["SLURM_PROCID"]),
+        _own_gpu(environment, "SLURM_LOCALID") if shares_node else None,
+    )
+
+
+def _open_mpi(environment: Mapping[str, str]) -> Job | None:
+    """Open MPI 4 tells where `mpirun` runs, and so process 0. Version 5 does not."""
+    size = int(environment.get("OMPI_COMM_WORLD_SIZE", 1))
+    if size == 1:
+        return None
+    uri = environment.get("OMPI_MCA_orte_hnp_uri", "")
+    launcher = re.match(r"(\d+).*?tcp://([^,:]+)", uri)
+    shares_node = int(environment["OMPI_COMM_WORLD_LOCAL_SIZE"]) > 1
+    return Job(
+        f"{launcher[2]}:{_port(launcher[1])}" if launcher else None,
+        size,
+        int(environment["OMPI_COMM_WORLD_RANK"]),
+        _own_gpu(environment, "OMPI_COMM_WORLD_LOCAL_RANK") if shares_node else None,
+    )
+
+
+def _own_gpu(environment: Mapping[str, str], local_rank: str) -> int | None:
+    """None where the launcher has already given each process a single one."""
+    is_bound = re.fullmatch(r"[^,]+", environment.get("CUDA_VISIBLE_DEVICES", ""))
+    return None if is_bound else int(environment[local_rank])
+
+
+def _port(job: str) -> int:
+    """Above Linux's ephemeral ports, and another for each job."""
+    return 61_000 + int(job) % 4001
+
+
+def _address_to_bind(coordinator: str) -> str | None:
+    """A job on one machine is not opened to the network. None leaves it to JAX."""
+    host = coordinator.rpartition(":")[0]
+    if host == "localhost":
+        return coordinator
+    with contextlib.suppress(ValueError):
+        if ipaddress.ip_address(host.strip("[]")).is_loopback:
+            return coordinator
+    return None
+
+
+def _is_on_pod() -> bool:
+    """Whether this is one of several TPU hosts. Only with libtpu is anything asked."""
+    if importlib.util.find_spec("libtpu") is None:
+        return False
+    from jax._src.clusters import GceTpuCluster, GkeTpuCluster
+
+    kinds = (kind for kind in (GkeTpuCluster, GceTpuCluster) if kind.is_env_present())
+    return next((kind.get_process_count() for kind in kinds), 1) > 1

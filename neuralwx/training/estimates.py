@@ -1,0 +1,97 @@
+"""Whether a stage will fit: its update compiled, and measured without being run."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from flax import nnx
+from jax.sharding import Mesh
+
+from neuralwx.parallel.costs import Collective, collectives, matrix_operations
+from neuralwx.parallel.placement import shapes_of, shardings_of
+from neuralwx.training.batches import Feeder
+from neuralwx.training.options import TrainingOptions
+from neuralwx.training.stages import Stage
+from neuralwx.training.state import Skeleton, state_shapes, weights_of
+from neuralwx.training.update import Clock, compile_update
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """For one device and one update.
+
+    Attributes:
+      operations: of matrix products and convolutions.
+      held_bytes: weights, their average, the optimiser's state, constants and a batch.
+    """
+
+    operations: float
+    held_bytes: int
+    temporary_bytes: int
+    collectives: Sequence[Collective]
+
+    @property
+    def sent_bytes(self) -> float:
+        return sum(each.sent_bytes for each in self.collectives)
+
+
+def trace_update(
+    model: nnx.Module, stage: Stage, mesh: Mesh, options: TrainingOptions
+) -> Any:
+    """The stage's update as JAX's `Traced`. Nothing is put on a device."""
+    trainable, skeleton = (
+        frozenset(weights_of(model, stage.trainable)),
+        Skeleton.of(model),
+    )
+    return compile_update(stage, trainable, mesh, options).trace(
+        state_shapes(model, stage, mesh, options.shard_optimizer),
+        shapes_of(skeleton, shardings_of(skeleton, mesh)),
+        Feeder(stage.source, mesh, options.batch_size).shapes(),
+        Clock(0, 0, 0),
+    )
+
+
+def estimate(traced: Any, mesh: Mesh) -> Estimate:
+    compiled = traced.lower().compile()
+    memory = compiled.memory_analysis()
+    new_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return Estimate(
+        matrix_operations(traced.jaxpr) / mesh.size,
+        memory.argument_size_in_bytes + new_outputs,
+        memory.temp_size_in_bytes,
+        collectives(compiled.as_text(), mesh.size),
+    )
+
+
+def estimates_table(
+    model: nnx.Module, stages: Sequence[Stage], mesh: Mesh, options: TrainingOptions
+) -> Iterator[str]:
+    """Lines of text, each as soon as its stage has been compiled."""
+    device = mesh.local_devices[0]
+    limit = (device.memory_stats() or {}).get("bytes_limit")
+    yield (
+        f"Compiled for {device.device_kind}"
+        + (f", which has {limit / 2**20:,.0f} MiB" if limit else "")
+        + f". For each of {mesh.size} device(s), in one update:"
+    )
+    names = "stage", "updates", "parameters", "learned", "GFLOP"
+    names += "held MiB", "temporary MiB", "total MiB", "sent MiB"  # type: ignore[assignment]
+
+    def row(cells: Sequence[str]) -> str:
+        return "  ".join(map(str.rjust, cells, (max(len(x), 11) for x in names)))
+
+    yield row(names)
+    for index, stage in enumerate(stages):
+        cost = estimate(trace_update(model, stage, mesh, options), mesh)
+        total = cost.held_bytes + cost.temporary_bytes
+        counts = (
+            sum(x.size for x in weights_of(model, only).values())
+            for only in (..., stage.trainable)
+        )
+        sizes = cost.held_bytes, cost.temporary_bytes, total, cost.sent_bytes
+        cells = [
+            *(f"{count:,}" for count in (index, stage.steps, *counts)),
+            f"{cost.operations / 1e9:,.3f}",
+            *(f"{size / 2**20:,.1f}" for size in sizes),
+        ]
+        yield row(cells) + ("  does not fit" if limit and total > limit else "")

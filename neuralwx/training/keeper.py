@@ -1,0 +1,116 @@
+"""What a run keeps on disk, for all of its processes. The leader does the work."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from neuralwx.parallel.hosts import is_leader
+from neuralwx.parallel.placement import fetch, from_leader, place
+from neuralwx.training import history
+from neuralwx.training.checkpoints import Arrays, Checkpoints, filled
+from neuralwx.training.options import TrainingOptions
+from neuralwx.training.recovery import Restarts
+from neuralwx.training.run_folder import RunFolder
+from neuralwx.training.state import TrainState
+
+
+class Keeper:
+    """Checkpoints, metrics and restarts. Every process makes each call.
+
+    Attributes:
+      restarts: those of the run so far.
+    """
+
+    def __init__(self, folder: RunFolder, options: TrainingOptions):
+        self._act, self._run, self._options = folder.act, folder.path, options
+        self.restarts = Restarts(**self._act(self._open))
+
+    def resume(
+        self, shapes: Callable[[int, dict[str, Any]], TrainState]
+    ) -> TrainState | None:
+        """The latest state that is whole, if there is any. Later metrics are forgotten.
+
+        Args:
+          shapes: of the state, with shardings, given its step and its progress.
+        """
+        items: dict[str, Arrays] = {}
+        state = None
+
+        def find() -> tuple[int, dict[str, Any]] | None:
+            if self.restarts.returning_to is not None:
+                self._checkpoints.delete_after(self.restarts.returning_to)
+                dataclasses.replace(self.restarts, returning_to=None).write(self._run)
+            if not self._checkpoints.steps:
+                return None
+            step, found = self._checkpoints.latest_whole()
+            items.update(found)
+            return step, self._checkpoints.progress(step)
+
+        def adopt() -> None:
+            nonlocal state
+            state = TrainState(*map(filled, like, items.values()))
+            history.truncate_history(self._run, latest[0])
+
+        latest: Any = self._act(find)
+        self.restarts = dataclasses.replace(self.restarts, returning_to=None)
+        if latest is None:
+            return None
+        like = shapes(*latest)
+        self._act(adopt)
+        return place(from_leader(state, like), jax.tree.map(lambda x: x.sharding, like))
+
+    def plan_restart(self, step: int, cause: str) -> None:
+        """Decides where the next `resume` goes back to."""
+
+        def forget() -> list[int]:
+            # A bad loss comes from the weights of the step before.
+            self._checkpoints.delete_after(max(step - 2, 0))
+            return self._checkpoints.lookback_steps
+
+        buffer = self._act(forget)
+        self.restarts = self.restarts.after_fault(step, cause, buffer, self._options)
+        self._act(lambda: self.restarts.write(self._run))
+
+    def log(self, step: int, split: str, numbers: Mapping[str, float]) -> None:
+        def write() -> None:
+            self._checkpoints.wait(block=False)  # A save that failed is heard of soon.
+            history.append_history(self._run, step, split, numbers)
+
+        self._act(write)
+
+    def would_be_best(self, score: float) -> bool:
+        return self._act(lambda: self._checkpoints.would_be_best(score))
+
+    def save(
+        self,
+        step: int,
+        state: TrainState,
+        progress: dict[str, Any],
+        score: float | None,
+    ) -> None:
+        whole, lookback = fetch(state), step % self._options.lookback_steps == 0
+
+        def begin() -> None:
+            if step not in self._checkpoints.steps:
+                self._checkpoints.save(
+                    step, whole, progress, score=score, lookback=lookback
+                )
+
+        self._act(begin)
+
+    def wait(self) -> None:
+        """Until the last save is on disk."""
+        self._act(lambda: self._checkpoints.wait())
+
+    def close(self) -> None:
+        """Lets a save end before the folder is given up. It waits for no other process."""
+        if is_leader():
+            self._checkpoints.close()
+
+    def _open(self) -> dict[str, Any]:
+        # One more than the restarts could use up, since a fault falls between two.
+        self._checkpoints = Checkpoints(self._run, self._options.max_restarts + 2)
+        self._checkpoints.delete_unfinished()
+        return dataclasses.asdict(Restarts.read(self._run))
