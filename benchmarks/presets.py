@@ -1,6 +1,7 @@
 """What each full-size preset needs: `--dry_run`'s figures for its longest rollout."""
 
 import math
+import os
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -26,18 +27,17 @@ from neuralwx.weather.experiment import Plan, plan_run
 
 _SPACE = {"x": 4, "y": 2}
 _GRAPH = {1: {}, 8: _SPACE, 64: _SPACE}
-_FGN = _GRAPH | {64: _SPACE | {"ensemble": 2}}
 _GCM = {8: {}, 64: _SPACE}
 # For each number of devices, the shards. `batch` takes what is left.
 LAYOUTS: dict[str, dict[int, dict[str, int]]] = {
     "graphcast:1deg": _GRAPH,
     "gencast:1deg": _GRAPH,
-    "fgn:mini": _FGN,
+    "fgn:mini": _GRAPH,
     "gencast:mini": _GRAPH,
     "graphcast:0.25deg": _GRAPH,
     "graphcast:operational": _GRAPH,
     "gencast:0.25deg": _GRAPH,
-    "fgn:0.25deg": _FGN,
+    "fgn:0.25deg": _GRAPH,
     "neuralgcm:stochastic": _GCM | {64: {"ensemble": 2, "x": 2, "y": 2}},
     "neuralgcm:2.8deg": _GCM,
     "neuralgcm:1.4deg": _GCM,
@@ -86,6 +86,8 @@ def on_meshes(
 
 
 def _measure(name: str) -> dict[str, Any]:
+    # Machine code is never run here, and how it is optimised changes no figure.
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 64)
     plan = planned(name)
@@ -103,7 +105,13 @@ def _measure(name: str) -> dict[str, Any]:
             "sent_gib": round(cost.sent_bytes / 2**30, 2),
             "values_in_largest_all_gather": max(gathers, default=0),
         }
-        print(name, results, file=sys.stderr, flush=True)
+        print(
+            name,
+            mesh.size,
+            results[f"{mesh.size} devices"],
+            file=sys.stderr,
+            flush=True,
+        )
     return results
 
 

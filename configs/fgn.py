@@ -26,6 +26,7 @@ def tiny() -> ConfigDict:
         hops=2,
         heads=2,
         noise_width=8,
+        initial_noise_gain=0.1,
         edge_width=8,
     )
     config = _with_crps(options)

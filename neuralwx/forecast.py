@@ -76,10 +76,12 @@ _OUT = flags.DEFINE_string(
 _OVERWRITE = flags.DEFINE_bool(
     "overwrite", False, "Replace the output if it exists.", flag_values=FLAGS
 )
-flags.DEFINE_integer(
+_X = flags.DEFINE_integer(
     "mesh.x", 1, "Split each member over longitude.", flag_values=FLAGS
 )
-flags.DEFINE_integer("mesh.y", 1, "Split each member over latitude.", flag_values=FLAGS)
+_Y = flags.DEFINE_integer(
+    "mesh.y", 1, "Split each member over latitude.", flag_values=FLAGS
+)
 define_job_flags(FLAGS)
 
 
@@ -118,8 +120,8 @@ def _forecast() -> None:
         follow_forcings=FLAGS.follow_forcings,
         surface_pressure=FLAGS.surface_pressure,
         fix_mean_pressure=FLAGS.fix_mean_pressure,
-        x=FLAGS["mesh.x"].value,
-        y=FLAGS["mesh.y"].value,
+        x=_X.value,
+        y=_Y.value,
     )
     on_leader(lambda: save_dataset(forecast, _OUT.value, overwrite=_OVERWRITE.value))
     logging.getLogger("neuralwx").info(f"Wrote {_OUT.value}")

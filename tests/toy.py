@@ -1,14 +1,13 @@
-"""A noisy linear regression, to try the trainer on. As a script it trains in a folder."""
+"""A noisy linear regression, to try the trainer on. It is also a config."""
 
 import dataclasses
-import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
+from ml_collections import ConfigDict
 
 from neuralwx.metrics import Mean
 from neuralwx.parallel.mesh import create_mesh
@@ -28,12 +27,19 @@ OPTIONS = TrainingOptions(
     lookback_steps=4,
 )
 ADAM = OptimizerOptions()
+FAULTS = {
+    "nan": lambda loss, model: loss * jnp.nan,
+    "infinite": lambda loss, model: loss + jnp.inf,
+    "gradient": lambda loss, model: loss + jnp.sqrt(0 * model.bias[...]),
+    "spike": lambda loss, model: loss * 1000,
+}
 
 
 class Linear(nnx.Module):
     def __init__(self, start=0.0):
         self.kernel = nnx.Param(jnp.full(3, start))
         self.bias = nnx.Param(jnp.full((), start))
+        self.gains = nnx.Param(jnp.zeros((3, 4)))
 
 
 @dataclasses.dataclass
@@ -50,7 +56,8 @@ class Points:
 
 def objective(model, batch, keys):
     noise = 0.1 * jax.vmap(jax.random.normal)(keys)
-    errors = batch["x"] @ model.kernel[...] + model.bias[...] - batch["y"] + noise
+    errors = batch["x"] @ model.kernel[...] + model.bias[...] - batch["y"]
+    errors += noise * (1 + model.gains[...].mean())
     count = jnp.asarray(len(errors))
     metrics = {
         "rmse": Mean(jnp.sum(errors**2), count, np.sqrt),
@@ -67,15 +74,20 @@ def stage(steps, *, loss=objective, optimizer=ADAM, rate=0.05, **fields):
 
 
 def train(run, stages=None, *, model=None, devices=1, held_out=None, **options):
+    stages = stages or [stage(10), stage(10, source=Points(11))]
+    arguments = stages, model or Linear(), jax.devices()[:devices], held_out
+    return fit_in(RunFolder(run, {}), *arguments, **options)
+
+
+def fit_in(folder, stages, model, devices, held_out, **options):
     examples = Examples(Points(3), held_out or Points(5))
-    folder = RunFolder(run, {})
     with folder.claim({}):
         return fit(
-            model or Linear(),
-            stages or [stage(10), stage(10, source=Points(11))],
+            model,
+            stages,
             Evaluation(objective, examples, Examples(Points(3), Points(7))),
             folder=folder,
-            mesh=create_mesh(devices=jax.devices()[:devices]),
+            mesh=create_mesh(devices=devices),
             options=dataclasses.replace(OPTIONS, **options),
         )
 
@@ -96,5 +108,32 @@ def history(run, split=None):
     ]
 
 
-if __name__ == "__main__":
-    train(Path(sys.argv[1]), [stage(60), stage(60, source=Points(11))])
+def faulty(kind, *moments):
+    """The toy objective, spoilt at each (step, restarts so far), known by its noise."""
+
+    def spoilt(model, batch, keys):
+        root = jax.random.key(OPTIONS.seed)
+        marked = [
+            jax.random.split(jax.random.fold_in(jax.random.fold_in(root, k), n - 1), 4)[
+                0
+            ]
+            for n, k in moments
+        ]
+        loss, metrics = objective(model, batch, keys)
+        spoil = (jnp.stack(marked) == keys[0]).any()
+        return jax.lax.cond(
+            spoil, lambda: FAULTS[kind](loss, model), lambda: loss
+        ), metrics
+
+    return spoilt
+
+
+def experiment(config, folder):
+    """Two stages, with a NaN in one process's share of the twelfth update."""
+    half = config.steps // 2
+    stages = [stage(half, loss=faulty("nan", (12, 0))), stage(half, source=Points(11))]
+    fit_in(folder, stages, Linear(), jax.devices(), None, shard_optimizer=True)
+
+
+def get_config():
+    return ConfigDict({"experiment": experiment, "steps": 120})

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 from neuralwx.layers.linear import initial_kernel, matmul, widen
 
 LAYER_NORM_EPSILON = 1e-5
-_FIRST_SPREAD = 1e-8
+FIRST_SPREAD = 1e-8
 
 Condition = Float[Array, " condition"] | None
 
@@ -25,7 +25,7 @@ class LayerNorm(nnx.Module):
         self.scale = nnx.Param(jnp.ones(width))
         self.offset = nnx.Param(jnp.zeros(width))
         self.condition_kernel = (
-            initial_kernel(condition_width, 2 * width, _FIRST_SPREAD**-2, rngs)
+            initial_kernel(condition_width, 2 * width, FIRST_SPREAD**-2, rngs)
             if condition_width
             else None
         )

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from neuralwx.data.forcings import YEAR_PROGRESS
 from neuralwx.data.task import Moments, Task
 from neuralwx.errors import UserError
+from neuralwx.layers.layer_norm import FIRST_SPREAD, LayerNorm
 from neuralwx.layers.linear import initial_kernel, matmul, widen
 from neuralwx.models.graph_model import Fields, GraphModel, GraphOptions, Network
 from neuralwx.models.normalization import filled_with_minima, input_labels
@@ -24,6 +25,9 @@ _PROBABILITY_SHIFT = -2.0
 class FGNOptions(GraphOptions):
     """Attributes:
     noise_width: of the noise vector.
+    initial_noise_gain: the spread of the first weights from the noise to each LayerNorm.
+      At the published value, members begin closer than float32 can tell, and rounding
+      decides the first gradients of their spread.
     edge_width: of the edge embedders.
     probabilities: output-only variables that are predicted as sigmoid(x − 2).
     """
@@ -33,12 +37,13 @@ class FGNOptions(GraphOptions):
     heads: int = 6
     message_divisor: float = 4.0
     noise_width: int = 32
+    initial_noise_gain: float = FIRST_SPREAD
     edge_width: int = 32
     probabilities: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.check_positive("noise_width", "edge_width")
+        self.check_positive("noise_width", "edge_width", "initial_noise_gain")
 
 
 def global_rows(task: Task) -> list[int]:
@@ -72,6 +77,11 @@ class FGN(GraphModel):
             encoder_reads_receivers=False,
         )
         self.noise_kernel = initial_kernel(width, width, width, rngs)
+        for _, module in nnx.iter_modules(self):
+            if isinstance(module, LayerNorm) and module.condition_kernel is not None:
+                module.condition_kernel[...] *= (
+                    options.initial_noise_gain / FIRST_SPREAD
+                )
         self.is_probability = tuple(
             c.variable in options.probabilities for c in task.channels
         )

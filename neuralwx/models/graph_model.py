@@ -24,7 +24,7 @@ from neuralwx.layers.processors import MeshTransformer, Wrap
 from neuralwx.models.normalization import History, ResidualNormalization
 from neuralwx.models.simulator import Simulator
 from neuralwx.parallel.blocks import Blocks
-from neuralwx.parallel.partitions import Partition, PerShard, on_shards
+from neuralwx.parallel.partitions import Partition, PerShard, copy_to_shards, on_shards
 
 Fields = Float[Array, "_ latitude longitude"]
 # (condition, a second group of inputs if the model has one) → outputs
@@ -218,9 +218,12 @@ class GraphModel(Simulator):
     def fill_cache(self) -> None:
         """A part that is rematerialised keeps nothing, not even its embedding."""
         kept = [name for name in self.parts if name not in self.rematerialize]
-        self.cache = nnx.Cache(
-            {name: getattr(self, name).embed(self.dtype) for name in kept}
-        )
+        cache = {name: getattr(self, name).embed(self.dtype) for name in kept}
+        if self.blocks.count > 1 and not self.deterministic:
+            # So shards add up their gradients once in an update, not once in each call.
+            weights = nnx.to_pure_dict(nnx.state(self, nnx.Param))
+            cache["weights"] = copy_to_shards(weights)
+        self.cache = nnx.Cache(cache)
 
     def encode(self, frames: Array, forcings: Array, key: PRNGKeyArray) -> History:
         return self.normalization.encode(frames, forcings)
@@ -270,6 +273,8 @@ class GraphModel(Simulator):
         self, projected: Array, shared: tuple[Array | None, Condition]
     ) -> Float[Array, "grid channel"]:
         everywhere, condition = shared
+        if copies := self._cached.get("weights"):
+            nnx.update(self, jax.tree.map(lambda x: x[0], copies))
         encode = self._wrap("encoder")(
             lambda *x: self.encoder(self._embedding("encoder"), *x)
         )
@@ -287,8 +292,12 @@ class GraphModel(Simulator):
             jax.checkpoint if part in self.rematerialize else lambda function: function
         )
 
+    @property
+    def _cached(self) -> dict[str, Any]:
+        return {} if self.cache is None else self.cache.get_value()
+
     def _embedding(self, part: str) -> Embedding:
-        cached = {} if self.cache is None else self.cache.get_value()
+        cached = self._cached
         return cached[part] if part in cached else getattr(self, part).embed(self.dtype)
 
 

@@ -113,7 +113,7 @@ def _count(jaxpr: Jaxpr) -> int:
         times = parameters["length"] if name == "scan" else 1
         if name == "shard_map":
             sizes = parameters["mesh"].shape
-            times = math.prod(sizes[axis] for axis in parameters["manual_axes"])
+            times = math.prod(sizes[axis] for axis in parameters["newly_manual_axes"])
         total += times * (max(inner) if name == "cond" else sum(inner))
     return total
 

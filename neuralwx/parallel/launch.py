@@ -9,7 +9,7 @@ import re
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -32,7 +32,8 @@ class Job(NamedTuple):
 def find_job(given: Job, environment: Mapping[str, str]) -> Job | None:
     """What is `given`, completed from a launcher's variables. None for a lone process."""
     found = _slurm(environment) or _open_mpi(environment) or Job()
-    job = Job(*(b if a is None else a for a, b in zip(given, found, strict=True)))
+    chosen: dict[str, Any] = {k: x for k, x in given._asdict().items() if x is not None}
+    job = found._replace(**chosen)
     if job == Job() or (job.num_processes == 1 and not job.process_id):
         return None
     for name, value in job._asdict().items():

@@ -5,6 +5,7 @@ An array with a row for each node holds shard after shard, each of the same size
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -139,6 +140,12 @@ def _rounds(
     return tuple(rounds)
 
 
+def copy_to_shards(tree: PyTree) -> PyTree:
+    """Each array as one row for each shard. Its gradient is summed over them here."""
+    copy = functools.partial(jax.tree.map, lambda x: x[None])
+    return manually(copy, PartitionSpec(), BY_SHARD)(tree)
+
+
 def on_shards(
     function: Callable[..., Array], module: nnx.Module, rows: PyTree, shared: PyTree
 ) -> Array:
@@ -146,10 +153,10 @@ def on_shards(
 
     The module's `PerShard` constants and its cache are rows too.
     """
-    graphdef, own, rest = nnx.split(module, (PerShard, nnx.Cache), ...)
+    graphdef, own, *rest = nnx.split(module, (PerShard, nnx.Cache), ...)
 
     def local(split: PyTree, whole: PyTree) -> Array:
-        return function(nnx.merge(graphdef, split[0], whole[0]), split[1], whole[1])
+        return function(nnx.merge(graphdef, split[0], *whole[0]), split[1], whole[1])
 
     whole = PartitionSpec()
     return manually(local, (BY_SHARD, whole), BY_SHARD)((own, rows), (rest, shared))

@@ -165,10 +165,12 @@ class Checkpoints:
 
     def delete_unfinished(self) -> None:
         """What a process left that was killed while it saved or deleted."""
-        for folder in list((self._run / CHECKPOINTS).glob("*")):
-            if folder.name.isdigit() and int(folder.name) not in self._records:
-                logger.info(f"Removing {folder}, which is not a whole checkpoint")
-                storage.remove(folder)
+        names = [each.name for each in (self._run / CHECKPOINTS).glob("*")]  # type: ignore[attr-defined]
+        for step in set(map(int, filter(str.isdigit, names))) - set(self.steps):
+            logger.info(
+                f"Removing {self._folder(step)}, which is not a whole checkpoint"
+            )
+            self._delete(step)
 
     def _folder(self, step: int) -> storage.Location:
         return self._run / CHECKPOINTS / str(step)
@@ -219,7 +221,7 @@ def filled(like: PyTree, arrays: Arrays) -> PyTree:
                 f"but {shapes[1]} now."
             )
     leaves = (arrays[name].astype(x.dtype, copy=False) for name, x in wanted.items())
-    return jax.tree.structure(like).unflatten(leaves)
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
 def _checksums(arrays: Arrays) -> dict[str, int]:

@@ -116,6 +116,7 @@ class _Trainer:
         stack.callback(self.profiler.close)
         stack.enter_context(logging_redirect_tqdm(_loggers_with_handlers()))
         self.stopwatch = Stopwatch()
+        self.step = self.stage = 0
 
     def train(self) -> TrainState:
         while True:
@@ -145,7 +146,6 @@ class _Trainer:
             self.state = state
             logger.info(f"Resuming from step {self.step} of {self.boundaries[-1]}")
             return
-        self.step = self.stage = 0
         self.detector = FaultDetector(self.options.spike_factor)
         weights = weights_of(self.model)
         self.state = self.fresh_state(self.placed(from_leader(weights, weights)))

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -39,7 +38,7 @@ class Clock(NamedTuple):
 
 def compile_update(
     stage: Stage, trainable: frozenset[str], mesh: Mesh, options: TrainingOptions
-) -> Callable[[TrainState, Skeleton, PyTree, Clock], tuple[TrainState, Any]]:
+) -> Any:
     """(state, skeleton, batch, clock) → (state, (numbers, metrics)). Donates the state."""
 
     def update(

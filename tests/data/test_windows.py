@@ -1,11 +1,14 @@
 import numpy as np
 import pytest
-from synthetic import HOUR, START, plain_task, waves
+from synthetic import HOUR, START, atmosphere, plain_task, waves
 
 from neuralwx import UserError, open_dataset
 from neuralwx.data.channels import Channel
 from neuralwx.data.frames import Frames
+from neuralwx.data.opening import read
 from neuralwx.data.times import parse_period, parse_starts, spread_starts
+from neuralwx.data.windows import Windows
+from neuralwx.geometry.grids import Grid
 from neuralwx.weather.stages import training_windows
 
 PRESSURE = "mean_sea_level_pressure"
@@ -35,7 +38,7 @@ def test_any_number_of_frames_at_a_multiple_of_the_datas_step():
 )
 def test_windows_at_a_missing_or_repeated_time_are_skipped_and_counted(kept, caplog):
     source = windows_of(waves(12).isel(time=kept))
-    assert ((source.windows.starts - START) // (6 * HOUR)).tolist() == [
+    assert ((source.starts - START) // (6 * HOUR)).tolist() == [
         1,
         2,
         3,
@@ -54,15 +57,44 @@ def test_an_unwritten_chunk_is_never_data(tmp_path):
     (path / PRESSURE / "5.0.0").unlink()
     source = windows_of(path)
     for index in range(len(source)):
-        assert source[index].inputs.min() > 9e4 and source[index].targets.min() > 9e4
-    assert len(source.windows.skipped) == 3
-    assert [source.windows[i] is None for i in range(2, 7)] == [
+        window = source.whole(index)
+        assert window.inputs.min() > 9e4 and window.targets.min() > 9e4
+    assert len(source.skipped) == 3
+    assert [source[i] is None for i in range(2, 7)] == [
         False,
         True,
         True,
         True,
         False,
     ]
+
+
+@pytest.mark.parametrize("grid", ["24x13", "10x5"])
+def test_a_region_of_a_window_is_read_alone_and_equals_that_of_the_whole(
+    grid, monkeypatch
+):
+    sea, data = "sea_surface_temperature", open_dataset(atmosphere(4))
+    channels = [Channel("sea_ice_cover"), Channel("temperature", 500.0)]
+    frames = Frames(data, [*channels, Channel(sea)], Grid.named(grid))
+    land = np.isnan(frames[frames.times[:1]][0, 0])
+    task = plain_task(
+        channels, grid, forcings=("day_progress_cos", sea), missing={channels[0]: land}
+    )
+    windows = Windows(frames, task, frames.times[1:3], 1)
+    whole, sizes = windows[1], {}
+
+    def watched(selection):
+        sizes.update(
+            {name: x[0].size / x.sizes.get("level", 1) for name, x in selection.items()}
+        )
+        return read(selection)
+
+    monkeypatch.setattr("neuralwx.data.frames.read", watched)
+    for region in [(slice(1, 3), slice(0, 4)), (slice(3, 5), slice(7, 10))]:
+        for part, expected in zip(windows.within(*region)[1], whole, strict=True):
+            np.testing.assert_array_equal(part, expected[..., *region])
+        # The land of a prescribed field is filled from wherever the nearest sea is.
+        assert sizes["temperature"] < 24 * 13 / 3 and sizes[sea] == 24 * 13
 
 
 def test_data_that_is_all_holes_is_refused():

@@ -13,11 +13,7 @@ from neuralwx.inference.forecaster import Forecaster
 from neuralwx.inference.stepper import member_keys
 from neuralwx.models.blueprint import Blueprint
 from neuralwx.models.simulator import Simulator, step_key
-from neuralwx.parallel.compilation import jit
-from neuralwx.parallel.mesh import by_example, create_mesh, replicated
 from neuralwx.training.run_folder import read_model_files
-from neuralwx.training.state import Skeleton
-from neuralwx.training.update import loss_and_gradients
 
 DATA = atmosphere(40)
 STARTS = np.array(["2021-01-15T00", "2021-04-15T06", "2021-07-15T12"], "datetime64[ns]")
@@ -75,38 +71,6 @@ def test_a_member_depends_on_the_seed_the_start_and_its_number_alone(forecast):
     for other in (temperature(seed=1), temperature(start=STARTS[1])):
         noises = [(x - x.mean(axis=0)).ravel() for x in (four, other)]
         assert np.corrcoef(noises)[0, 1] < 0.95
-
-
-# NeuralGCM's is among its own slow tests of the mesh.
-@pytest.mark.parametrize(
-    "name, loss",
-    [
-        ("fgn", None),
-        ("gencast", None),
-        pytest.param("gencast", "crps", marks=pytest.mark.slow),
-    ],
-)
-@jax.enable_x64(True)
-def test_raw_gradients_do_not_depend_on_the_ensemble_axis(planned, path, name, loss):
-    model, (stage,), _ = planned(
-        f"{name}:tiny", f"data.path={path}", "members=4", "precision=float64",
-        "phases[0].rollout_steps=(1,)", *([f"loss={loss}"] if loss else []),
-    )  # fmt: skip
-    batch = jax.tree.map(lambda *x: np.stack(x), stage.source[0], stage.source[5])
-    keys, weights = jax.random.split(jax.random.key(0), 2), random_weights(model)
-
-    def results(devices, ensemble):
-        mesh = create_mesh(devices=jax.devices()[:devices], ensemble=ensemble)
-        own = jax.device_put((weights, {}, Skeleton.of(model)), replicated(mesh))
-        step = jit(functools.partial(loss_and_gradients, stage.objective, mesh, 1))
-        (loss, _), gradients = step(
-            *own, *jax.device_put((batch, keys), by_example(mesh))
-        )
-        return jax.device_get({"loss": loss, **gradients})
-
-    expected, actual = results(1, 1), results(8, 4)
-    for leaf, x in expected.items():
-        np.testing.assert_allclose(actual[leaf], x, rtol=0, atol=1e-10 * abs(x).max())
 
 
 class ThirdIsUnstable(Simulator):

@@ -4,16 +4,14 @@ import jax
 import numpy as np
 import pytest
 import xarray as xr
+from layouts import gradients_on, worst_error
 from synthetic import HOUR, START, atmosphere
 from toy import history
 
 import neuralwx
 from neuralwx.data.public import LEVELS_37
-from neuralwx.parallel.compilation import jit
-from neuralwx.parallel.mesh import by_example, create_mesh, replicated
 from neuralwx.training.checkpoints import Checkpoints
-from neuralwx.training.state import Skeleton, TrainState, weights_of
-from neuralwx.training.update import Clock, compile_update, loss_and_gradients
+from neuralwx.training.state import weights_of
 
 pytestmark = pytest.mark.slow
 
@@ -49,27 +47,6 @@ def test_era5_updates_across_a_stage_boundary(train, public_store, tmp_path):
     assert [row["stage"] for row in rows] == [0, 1]
     assert all(row["grad_norm"] > 0 and row["learning_rate"] > 0 for row in rows)
     assert history(run, "eval")[0]["crps/geopotential@500/24h"] > 0
-
-
-def test_era5_at_full_size_traces_and_lowers(planned, public_store):
-    model, stages, options = planned(
-        "era5", f"data.path={public_store}", "data.statistics_samples=2"
-    )
-    weights, stage = weights_of(model), stages[-1]
-    assert sum(x.size for x in weights.values()) == pytest.approx(11.5e6, rel=0.01)
-    state = jax.eval_shape(
-        lambda x: TrainState(x, x, stage.optimizer(0.0).init(x)), weights
-    )
-    batch = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct((8, *x.shape), x.dtype), stage.source[0]
-    )
-    assert batch.targets.shape == (8, 20, 259, 128, 256)
-    mesh = create_mesh(ensemble=2, x=2)
-    update = compile_update(stage, frozenset(weights), mesh, options)
-    assert (
-        "stablehlo.while"
-        in update.lower(state, Skeleton.of(model), batch, Clock(0, 0, 0)).as_text()
-    )
 
 
 def test_the_deterministic_recipe_ends_by_training_the_decoder_alone(
@@ -112,21 +89,12 @@ def test_losses_and_gradients_do_not_depend_on_the_mesh(
         "neuralgcm:tiny", f"data.path={tmp_path}/data.nc", "precision=float64", "members=4",
         f"phases[0].loss={terms}",
     )  # fmt: skip
-    batch = jax.tree.map(lambda *x: np.stack(x), stage.source[0], stage.source[5])
-    keys = jax.random.split(jax.random.key(0), 2)
 
     def results(devices, microbatch, **shards):
-        mesh = create_mesh(devices=jax.devices()[:devices], **shards)
-        own = jax.device_put(
-            (weights_of(model), {}, Skeleton.of(model)), replicated(mesh)
+        numbers, compiled = gradients_on(
+            model, weights_of(model), stage, devices, microbatch, **shards
         )
-        arguments = *own, *jax.device_put((batch, keys), by_example(mesh))
-        step = jit(lambda *x: loss_and_gradients(stage.objective, mesh, microbatch, *x))
-        compiled = step.lower(*arguments).compile()
-        (loss, _), gradients = compiled(*arguments)
-        return jax.device_get({"loss": loss, **gradients}), compiled.cost_analysis()[
-            "flops"
-        ]
+        return numbers, compiled.cost_analysis()["flops"]
 
     expected, operations = results(1, 0)
     for microbatch, shards in (
@@ -135,9 +103,7 @@ def test_losses_and_gradients_do_not_depend_on_the_mesh(
         (0, {"z": 2, "x": 2, "y": 2}),
     ):
         actual, each = results(8, microbatch, **shards)
-        worst = max(
-            np.abs(actual[k] - x).max() / np.abs(x).max() for k, x in expected.items()
-        )
+        worst = worst_error(actual, expected)
         record_property(str(shards), (worst, each / operations))
         assert worst < 1e-8
         assert each < operations / 4  # The work is divided, not repeated.

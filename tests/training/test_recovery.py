@@ -1,37 +1,13 @@
 import dataclasses
 import re
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import toy
+from toy import FAULTS, faulty
 
 from neuralwx.training.checkpoints import Checkpoints
 from neuralwx.training.recovery import Restarts, TrainingDiverged
-
-FAULTS = {
-    "nan": lambda loss, model: loss * jnp.nan,
-    "infinite": lambda loss, model: loss + jnp.inf,
-    "gradient": lambda loss, model: loss + jnp.sqrt(0 * model.bias[...]),
-    "spike": lambda loss, model: loss * 1000,
-}
-
-
-def faulty(kind, *moments):
-    """The toy objective, spoilt at each (step, restarts so far), known by its noise."""
-    root = jax.random.key(toy.OPTIONS.seed)
-    keys = [jax.random.fold_in(jax.random.fold_in(root, k), n - 1) for n, k in moments]
-    marked = jnp.stack([jax.random.split(key, 4)[0] for key in keys])
-
-    def objective(model, batch, keys):
-        loss, metrics = toy.objective(model, batch, keys)
-        spoil = (marked == keys[0]).any()
-        return jax.lax.cond(
-            spoil, lambda: FAULTS[kind](loss, model), lambda: loss
-        ), metrics
-
-    return objective
 
 
 def run_with(run, objective, steps=20, **options):

@@ -1,10 +1,5 @@
 import dataclasses
 import functools
-import os
-import random
-import subprocess
-import sys
-import time
 from unittest import mock
 
 import chex
@@ -59,7 +54,7 @@ def test_a_resumed_run_is_bit_identical_around_stage_boundaries(
 
 def test_a_run_resumes_on_other_devices(tmp_path, undisturbed):
     with stop_after(9), pytest.raises(Killed):
-        toy.train(tmp_path, stages(), devices=4)
+        toy.train(tmp_path, stages(), devices=4, shard_optimizer=True)
     state = toy.train(tmp_path, stages(), devices=2)
     chex.assert_trees_all_close(*jax.device_get((state, undisturbed[0])), atol=1e-5)
 
@@ -68,26 +63,6 @@ def test_a_finished_run_is_left_as_it_is(tmp_path):
     first, rows = toy.train(tmp_path), history.read_history(tmp_path)
     chex.assert_trees_all_equal(toy.train(tmp_path), first)
     assert history.read_history(tmp_path) == rows
-
-
-def test_sigkill_at_random_moments_changes_nothing(tmp_path):
-    command = [sys.executable, toy.__file__]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    calm, killed = tmp_path / "calm", tmp_path / "killed"
-    subprocess.run([*command, calm], env=environment, check=True)
-    rng = random.Random(0)
-    for step in sorted(rng.sample(range(100), 4)):
-        with subprocess.Popen([*command, killed], env=environment) as process:
-            while process.poll() is None and len(history.read_history(killed)) <= step:
-                time.sleep(0.005)
-            time.sleep(rng.uniform(0, 0.1))
-            process.kill()
-        assert process.returncode == -9
-    subprocess.run([*command, killed], env=environment, check=True)
-
-    assert toy.history(killed) == toy.history(calm)
-    like = toy.train(calm, [toy.stage(60), toy.stage(60)])
-    chex.assert_trees_all_equal(toy.train(killed, [toy.stage(60), toy.stage(60)]), like)
 
 
 def test_the_best_checkpoint_outlives_a_resume_and_a_nan_score(tmp_path, undisturbed):
