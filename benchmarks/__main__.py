@@ -7,7 +7,7 @@ import argparse
 import functools
 import json
 
-from benchmarks import accelerator, gencast, graphcast, neuralgcm, presets
+from benchmarks import accelerator, gencast, graphcast, loader, neuralgcm, presets
 
 BENCHMARKS = {
     "graphcast-train": graphcast.train,
@@ -18,6 +18,7 @@ BENCHMARKS = {
     "gencast-train-wide": gencast.wide_train,
     "gencast-scaling": gencast.scaling,
     "neuralgcm-forecast": neuralgcm.forecast,
+    "loader": loader.run,
     "presets": presets.run,
     "accelerator": accelerator.run,
     "accelerator-small": functools.partial(accelerator.run, small=True),

@@ -45,7 +45,14 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> ConfigDict:
     except TypeError:
         advice = "takes no size" if size else "needs a size after a colon"
         raise UserError(f"--config={name}: {path.name} {advice}.") from None
-    return _override(get_config(*sizes), overrides)
+    config = _override(get_config(*sizes), overrides)
+    if config.get("init_from") and "init_changes" in config:
+        # A model's option that is set by a flag is meant, whatever init_from's is.
+        named = re.findall(
+            r"^--(?:no)?config\.model\.(\w+)", "\n".join(overrides), re.MULTILINE
+        )
+        config.init_changes = tuple(dict.fromkeys([*config.init_changes, *named]))
+    return config
 
 
 def config_name(name: str) -> str:

@@ -21,8 +21,8 @@ from neuralwx.geometry.regridding import Regridder, regrid
 
 logger = logging.getLogger(__name__)
 
-# For the decoded frames that training keeps.
-MEMORY_BUDGET = 2**30
+# Frames that share a chunk are kept together, if so many such runs fit the budget.
+_FEWEST_RUNS = 8
 
 
 class Frames:
@@ -34,6 +34,10 @@ class Frames:
 
     Attributes:
       times: those that the data holds exactly once, in order.
+      frame_bytes, source_bytes: of a frame, and of what is read to make it.
+      capacity: the frames that the budget holds.
+      chunk_length: the times to a chunk of the data.
+      run_length: the neighbouring frames that are read and kept together.
     """
 
     def __init__(
@@ -74,8 +78,18 @@ class Frames:
         )
         self.times, self._indices = times[counts == 1], first[counts == 1]
         self.frame_bytes = 4 * math.prod(self._shape)
-        capacity = budget // self.frame_bytes
-        self._kept = KeptFrames(self._read, data.sizes["time"], 1, capacity)
+        self.capacity, count = budget // self.frame_bytes, data.sizes["time"]
+        self.chunk_length = max(
+            data[name].encoding.get("preferred_chunks", {}).get("time", 1)
+            for name in self._positions
+        )
+        # A run is read on the data's own grid, which may be much finer.
+        fits = min(_FEWEST_RUNS * self.chunk_length, count) <= self.capacity
+        self.source_bytes = self._data.nbytes // count
+        fits &= self.source_bytes * min(self.chunk_length, count) <= budget
+        self.run_length = self.chunk_length if fits else 1
+        runs = count if count <= self.capacity else self.capacity // self.run_length
+        self._kept = KeptFrames(self._read, count, self.run_length, runs)
         self._parts: dict[str, Frames] = {}
 
     def part(self, channels: Sequence[Channel], region: Region) -> "Frames":
@@ -97,10 +111,15 @@ class Frames:
         self, times: np.ndarray
     ) -> Float[np.ndarray, "time channel latitude longitude"]:
         """A new array, which the caller may change."""
+        indices = self.positions(times).tolist()
+        is_kept = len(indices) <= self.capacity
+        return self._kept[indices] if is_kept else self._read(indices)
+
+    def positions(self, times: np.ndarray) -> np.ndarray:
+        """On the data's time axis."""
         if not self.has(times).all():
             raise KeyError(times[~self.has(times)])
-        indices = self._indices[np.searchsorted(self.times, times)].tolist()
-        return self._kept[indices] if self._budget else self._read(indices)
+        return self._indices[np.searchsorted(self.times, times)]
 
     def _read(self, indices: list[int]) -> np.ndarray:
         fields = read(self._data.isel(time=as_slice(np.array(indices))))

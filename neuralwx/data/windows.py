@@ -1,13 +1,14 @@
 """Training examples: a model's input frames and the frames that follow them."""
 
 import copy
+import functools
 import logging
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Array, Float
 
-from neuralwx.data.frames import MEMORY_BUDGET, Frames
+from neuralwx.data.frames import Frames
 from neuralwx.data.masks import apply_masks, needs_whole_map
 from neuralwx.data.statistics import even_sample
 from neuralwx.data.task import Task
@@ -20,6 +21,9 @@ logger = logging.getLogger(__name__)
 
 # Windows tried in place of one with a hole, before the data is taken to be unusable.
 _ATTEMPTS = 64
+_LARGEST_CHECKED = 2**30  # bytes
+# With fewer stretches of time to draw from, batches would be too much alike.
+_FEWEST_STRETCHES = 4
 
 
 class Window(NamedTuple):
@@ -78,6 +82,29 @@ class Windows:
     def map_shape(self) -> tuple[int, int]:
         return self._task.grid.shape
 
+    @functools.cached_property
+    def pools(self) -> tuple[np.ndarray, int] | None:
+        """Each window's stretch of time, and how many stretches can be kept decoded.
+
+        None where any order reads as fast as any other, or none is good.
+        """
+        frames = self._frames
+        first, last = (
+            frames.positions(self.starts + offset) // frames.run_length
+            for offset in self._offsets[[0, -1]]
+        )
+        runs = frames.capacity // frames.run_length
+        if frames.chunk_length == 1 or last.max() - first.min() < runs:
+            return None
+        count = runs // (1 + (last - first).max())
+        if frames.run_length > 1 and count >= _FEWEST_STRETCHES:
+            return first, int(count)
+        logger.warning(
+            f"The data has {frames.chunk_length} times to a chunk, and data.memory_gb holds "
+            "too few chunks, so they are decoded again and again. Raise it, or use prepare."
+        )
+        return None
+
     def within(self, rows: slice, columns: slice) -> "Windows":
         """The same windows in one region. They count their holes in `skipped` too."""
         part, channels = copy.copy(self), self._frames.channels
@@ -130,10 +157,10 @@ class Windows:
     def check(self) -> None:
         """Data that is unusable says so before anything is compiled.
 
-        Of a window that is too large to keep, only the inputs are read.
+        Of a large window, only the inputs are read.
         """
         windows, frames = self, self._frames
-        if len(self._offsets) * frames.frame_bytes > MEMORY_BUDGET:
+        if len(self._offsets) * frames.frame_bytes > _LARGEST_CHECKED:
             windows = Windows(frames, self._task, self.starts, 0)
         on_leader(lambda: bool(windows.whole(0)))
 

@@ -7,25 +7,15 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Float
 
-from neuralwx.data.channels import Channel
 from neuralwx.data.frames import Frames
 from neuralwx.data.masks import apply_masks
+from neuralwx.data.plausibility import check_range
 from neuralwx.data.task import Task
 from neuralwx.data.times import format_time, parse_starts
 from neuralwx.errors import UserError
 from neuralwx.geometry.grids import Grid
 
 logger = logging.getLogger(__name__)
-
-# A whole field's mean this many standard deviations from the usual one is not weather.
-_IMPLAUSIBLE = 8.0
-_UNIT_MISTAKES = {
-    "hPa": lambda x: x * 100,
-    "°C": lambda x: x + 273.15,
-    "metres of height": lambda x: x * 9.80665,
-    "g/kg or mm": lambda x: x / 1000,
-    "percent": lambda x: x / 100,
-}
 
 
 class InitialStates:
@@ -116,22 +106,5 @@ class InitialStates:
             raise UserError(
                 f"{hole[1]} has missing values at {format_time(times[hole[0]])}."
             )
-        for channel, fields in zip(frames.channels, values.swapaxes(0, 1), strict=True):
-            _check_range(self._task, channel, float(np.nanmean(fields, dtype=float)))
+        check_range(self._task, frames.channels, values)
         return values
-
-
-def _check_range(task: Task, channel: Channel, mean: float) -> None:
-    usual, std, _ = task.statistics[channel]
-    if not std or abs(mean - usual) <= _IMPLAUSIBLE * std:
-        return
-    unit = min(_UNIT_MISTAKES, key=lambda unit: abs(_UNIT_MISTAKES[unit](mean) - usual))
-    hint = (
-        f" Is it in {unit}?"
-        if abs(_UNIT_MISTAKES[unit](mean) - usual) < 2 * std
-        else ""
-    )
-    raise UserError(
-        f"{channel} averages {mean:.4g}, but {usual:.4g} ± {std:.2g} in the model's training "
-        f"data.{hint} Convert it to SI units, or give it a units attribute."
-    )

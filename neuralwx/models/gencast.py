@@ -19,6 +19,7 @@ from neuralwx.models import diffusion
 from neuralwx.models.graph_model import Fields, GraphModel, GraphOptions, Network
 from neuralwx.models.normalization import filled_with_minima, neighbour_differences
 from neuralwx.models.simulator import Sampler
+from neuralwx.models.transfer import Labels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,6 +92,12 @@ class GenCast(GraphModel):
     @classmethod
     def calibrate(cls, options: GenCastOptions, task: Task, sample: Sampler) -> Task:
         return filled_with_minima(task, sample)
+
+    @classmethod
+    def weight_labels(cls, options: GenCastOptions, task: Task) -> dict[str, Labels]:
+        noisy = itertools.product(range(1 + 4 * options.neighbours), task.channels)
+        second = {"encoder/grid_embedder/input_kernels/1": Labels(0, list(noisy))}
+        return super().weight_labels(options, task) | second
 
     def split(self, x: int, y: int) -> None:
         super().split(x, y)

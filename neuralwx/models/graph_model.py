@@ -1,6 +1,7 @@
 """What GraphCast, GenCast and FGN share: grid → mesh → grid, on the last few frames."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -21,8 +22,9 @@ from neuralwx.layers.hop_attention import HopAttention
 from neuralwx.layers.layer_norm import Condition
 from neuralwx.layers.message_passing import Constant, Edges
 from neuralwx.layers.processors import MeshTransformer, Wrap
-from neuralwx.models.normalization import History, ResidualNormalization
+from neuralwx.models.normalization import History, ResidualNormalization, input_labels
 from neuralwx.models.simulator import Simulator
+from neuralwx.models.transfer import Labels
 from neuralwx.parallel.blocks import Blocks
 from neuralwx.parallel.partitions import Partition, PerShard, copy_to_shards, on_shards
 
@@ -186,6 +188,19 @@ class GraphModel(Simulator):
                 f"mesh.x × mesh.y is {x} × {y}, more shards than the {grid} grid or the "
                 f"{nodes} mesh nodes can fill. Use fewer."
             )
+
+    @classmethod
+    def weight_labels(cls, options: Any, task: Task) -> dict[str, Labels]:
+        own = input_labels(task)
+        frames = own[: task.input_frames * len(task.input_channels)]
+        around = itertools.product(range(4 * options.neighbours), frames)
+        inputs = [*own, *around, *"xyz"]
+        last = options.hidden_layers
+        return {
+            "encoder/grid_embedder/input_kernels/0": Labels(0, inputs),
+            f"decoder/output_mlp/kernels/{last - 1}": Labels(1, task.channels),
+            f"decoder/output_mlp/biases/{last}": Labels(0, task.channels),
+        }
 
     def split(self, x: int, y: int) -> None:
         """A shard gets a block of the grid, and an equal share of the mesh near it."""

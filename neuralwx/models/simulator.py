@@ -14,6 +14,7 @@ from neuralwx.data.task import Task
 from neuralwx.data.windows import Window
 from neuralwx.errors import UserError
 from neuralwx.geometry.grids import Grid
+from neuralwx.models.transfer import Labels
 
 # (lead, count) → up to so many training windows, each with one target at about that lead.
 Sampler = Callable[[np.timedelta64, int], Iterable[Window]]
@@ -51,6 +52,11 @@ class Simulator(nnx.Module):
                 raise UserError(
                     f"{cls.__name__} is not sharded in space, so mesh.{axis} must be 1."
                 )
+
+    @classmethod
+    def weight_labels(cls, options: Any, task: Task) -> Mapping[str, Labels]:
+        """Of the weights that grow with the task. With none, its variables cannot change."""
+        return {}
 
     def split(self, x: int, y: int) -> None:
         """Readies the model, once, for a mesh with several shards on `x` or `y`."""

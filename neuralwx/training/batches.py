@@ -6,11 +6,10 @@ import functools
 import itertools
 import logging
 import time
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-import grain
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -41,17 +40,6 @@ class Batch(NamedTuple):
 
     arrays: PyTree
     attempts: Indices
-
-
-def shuffled(
-    source: Source, batch_size: int, seed: Sequence[int], consumed: int
-) -> Iterator[Indices]:
-    """Endless batches, reshuffled on each pass, after the first `consumed` examples."""
-    order = grain.MapDataset.range(len(source))
-    order = order.seed(int(np.random.SeedSequence(seed).generate_state(1)[0]))
-    order = order.shuffle().repeat()
-    for first in itertools.count(consumed, batch_size):
-        yield np.array([order[first + offset] for offset in range(batch_size)])
 
 
 def blocks_of(source: Source, mesh: Mesh) -> Blocks | None:

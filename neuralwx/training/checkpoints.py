@@ -224,6 +224,19 @@ def filled(like: PyTree, arrays: Arrays) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
+def partly_filled(state: PyTree, arrays: Arrays) -> PyTree:
+    """An optimiser's fresh state, with those of another's arrays that fit it."""
+    fresh = named_leaves(state)
+    kept = {k: x for k, x in arrays.items() if k in fresh and x.shape == fresh[k].shape}
+    if not kept:
+        raise UserError(
+            "The optimiser that is to be kept is of another kind. Set optimizer.name as it "
+            "was, or do not keep it."
+        )
+    logger.info(f"Keeping {len(kept)} of the optimiser's {len(fresh)} arrays")
+    return filled(state, fresh | kept)
+
+
 def _checksums(arrays: Arrays) -> dict[str, int]:
     """Orbax stores none for the values, and reads many a changed byte without a word."""
     return {name: zlib.crc32(x.tobytes()) for name, x in arrays.items()}

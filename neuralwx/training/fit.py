@@ -17,15 +17,17 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from neuralwx.errors import UserError
 from neuralwx.metrics import summarize
-from neuralwx.parallel.hosts import SharedError, is_leader
-from neuralwx.parallel.placement import from_leader, place, shardings_of
+from neuralwx.parallel.hosts import SharedError, is_leader, on_leader
+from neuralwx.parallel.placement import fetch, from_leader, place, shardings_of
 from neuralwx.storage import address
-from neuralwx.training.batches import Batch, Feeder, shuffled
+from neuralwx.training.batches import Batch, Feeder
+from neuralwx.training.checkpoints import Arrays, partly_filled
 from neuralwx.training.estimates import estimates_table
 from neuralwx.training.evaluation import Evaluator
 from neuralwx.training.keeper import Keeper
 from neuralwx.training.monitoring import Profiler, Stopwatch, peak_memory_bytes
 from neuralwx.training.options import TrainingOptions
+from neuralwx.training.order import shuffled
 from neuralwx.training.recovery import FaultDetector
 from neuralwx.training.run_folder import PROFILE, RunFolder
 from neuralwx.training.stages import Evaluation, Stage
@@ -55,10 +57,14 @@ def fit(
     folder: RunFolder,
     mesh: Mesh,
     options: TrainingOptions,
+    optimizer_state: Arrays | None = None,
 ) -> TrainState:
     """Trains from the latest checkpoint in `folder`, or else from the leader's weights.
 
     The model itself is left as it is. A dry run, or SIGTERM, ends in `SystemExit`.
+
+    Args:
+      optimizer_state: the leader's, from another run's checkpoint, to begin with.
     """
     options.check_divides(mesh.shape["batch"])
     parameters = sum(x.size for x in weights_of(model).values())
@@ -74,7 +80,7 @@ def fit(
         raise SystemExit(0)
     with contextlib.ExitStack() as stack:
         trainer = _Trainer(model, stages, evaluation, folder, mesh, options, stack)
-        return trainer.train()
+        return trainer.train(optimizer_state or {})
 
 
 class _Fault(Exception):
@@ -118,9 +124,10 @@ class _Trainer:
         self.stopwatch = Stopwatch()
         self.step = self.stage = 0
 
-    def train(self) -> TrainState:
+    def train(self, optimizer_state: Arrays) -> TrainState:
         while True:
-            self.resume()
+            if not self.resume():
+                self.begin(optimizer_state)
             try:
                 with tqdm(
                     total=self.boundaries[-1],
@@ -140,15 +147,25 @@ class _Trainer:
                     f"{self.options.max_restarts}, with other data and noise."
                 )
 
-    def resume(self) -> None:
-        """Sets the state from the latest checkpoint, making the first if there is none."""
+    def resume(self) -> bool:
+        """Sets the state from the latest checkpoint, if there is one."""
         if state := self.keeper.resume(self.go_to):
             self.state = state
             logger.info(f"Resuming from step {self.step} of {self.boundaries[-1]}")
-            return
+        return state is not None
+
+    def begin(self, optimizer_state: Arrays) -> None:
+        """Makes the first state, and saves it for a fault to return to."""
         self.detector = FaultDetector(self.options.spike_factor)
         weights = weights_of(self.model)
         self.state = self.fresh_state(self.placed(from_leader(weights, weights)))
+        if on_leader(lambda: bool(optimizer_state)):
+            kept = fresh = fetch(self.state.optimizer)
+            if is_leader():
+                kept = partly_filled(fresh, optimizer_state)
+            shardings = jax.tree.map(lambda x: x.sharding, self.state.optimizer)
+            optimizer = place(from_leader(kept, fresh), shardings)
+            self.state = self.state._replace(optimizer=optimizer)
         self.save()
         self.keeper.wait()
 

@@ -46,12 +46,24 @@ def check_config(
             f"rematerialize has {part!r}, but the parts of {type(model).__name__} are: "
             f"{', '.join(model.parts) or 'none'}."
         )
+    example = f"They look like {next(iter(weights_of(model)))}."
     for pattern in (phase.trainable for phase in phases):
-        if not weights_of(model, NameFilter(pattern)):
+        chosen, learned = (
+            weights_of(model, NameFilter(pattern, frozen))
+            for frozen in ("", config.frozen)
+        )
+        if not chosen:
             raise UserError(
-                f"trainable is {pattern!r}, but no weight's name has a match. They look "
-                f"like {next(iter(weights_of(model)))}."
+                f"trainable is {pattern!r}, but no weight's name has a match. {example}"
             )
+        if not learned:
+            raise UserError(
+                f"frozen is {config.frozen!r}, which leaves nothing to train."
+            )
+    if not weights_of(model, NameFilter(config.frozen)):
+        raise UserError(
+            f"frozen is {config.frozen!r}, but no weight's name has a match. {example}"
+        )
 
 
 def check_members(config: ConfigDict, phases: Sequence[Phase]) -> None:

@@ -12,12 +12,15 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from neuralwx.configuration import from_config
+from neuralwx.data.frames import Frames
+from neuralwx.data.plausibility import survey
 from neuralwx.inference.forecaster import Forecaster
 from neuralwx.models.blueprint import Blueprint, check_precision
 from neuralwx.models.simulator import Simulator
-from neuralwx.parallel.hosts import check_same, exchange
+from neuralwx.parallel.hosts import check_same, exchange, on_leader
 from neuralwx.parallel.mesh import create_mesh
 from neuralwx.parallel.placement import fetch
+from neuralwx.training.checkpoints import Arrays
 from neuralwx.training.fit import fit
 from neuralwx.training.optimizers import OptimizerOptions
 from neuralwx.training.options import TrainingOptions
@@ -34,8 +37,7 @@ from neuralwx.weather.objectives import create_objective, terms_of
 from neuralwx.weather.scores import Scores
 from neuralwx.weather.selection import DataOptions, open_splits, window_starts
 from neuralwx.weather.stages import Phase, plan_stages, training_windows
-from neuralwx.weather.starting import TIMES, starting_model
-from neuralwx.weather.tasks import frames_of
+from neuralwx.weather.starting import TIMES, starting_point
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +56,7 @@ class Plan:
     stages: Sequence[Stage]
     evaluation: Evaluation
     options: TrainingOptions
+    optimizer_state: Arrays
     files: dict[str, bytes]
     report: Callable[[Forecaster], None]
 
@@ -75,6 +78,7 @@ def train(config: ConfigDict, folder: RunFolder) -> None:
                 folder=folder,
                 mesh=mesh,
                 options=plan.options,
+                optimizer_state=plan.optimizer_state,
             )
             weights = fetch(state.ema)
             del state
@@ -98,7 +102,7 @@ def plan_run(config: ConfigDict, folder: RunFolder, mesh: Mesh) -> Plan:
     train_split, held_out_split = open_splits(data_options)
     times = f"training on {train_split} and holding out {held_out_split}"
     check_same(times, "the times of their data")
-    blueprint, model, frames = starting_model(
+    blueprint, model, frames, optimizer_state = starting_point(
         config, folder, data_options, train_split, times
     )
     task = blueprint.task
@@ -113,9 +117,15 @@ def plan_run(config: ConfigDict, folder: RunFolder, mesh: Mesh) -> Plan:
     windows = functools.cache(
         functools.partial(training_windows, frames, task, train_split.times, starts)
     )
-    stages = plan_stages(phases, config.steps, optimizer, training, windows)
+    stages = plan_stages(
+        phases, config.steps, optimizer, training, windows, config.frozen
+    )
 
-    held_out_frames = frames_of(held_out_split, frames.channels, task.grid)
+    held_out_frames = Frames(held_out_split.data, frames.channels, task.grid)
+    if not folder.resuming:
+        on_leader(
+            lambda: survey(held_out_frames, task, held_out_split.times, "held-out")
+        )
     periods = (
         Period(frames, task, train_split.times),
         Period(held_out_frames, task, held_out_split.times),
@@ -142,6 +152,7 @@ def plan_run(config: ConfigDict, folder: RunFolder, mesh: Mesh) -> Plan:
         stages,
         Evaluation(scoring, Examples(*periodic), Examples(*final)),
         options,
+        optimizer_state,
         blueprint.to_files() | {TIMES: times.encode()},
         write_report,
     )

@@ -49,6 +49,7 @@ class DataOptions:
       forcings: computed fields that the model is given.
       mean_fields: also give the model each channel's mean over the training period.
       statistics_samples: the most pairs of frames that statistics are taken from.
+      memory_gb: for the decoded training frames that each process keeps.
     """
 
     path: str = ""
@@ -68,11 +69,14 @@ class DataOptions:
     forcings: tuple[str, ...] = (*DAY_PROGRESS, RADIATION, *YEAR_PROGRESS)
     mean_fields: bool = False
     statistics_samples: int = 1000
+    memory_gb: float = 2.0
 
     def __post_init__(self) -> None:
         for name in ("input_frames", "statistics_samples"):
             if getattr(self, name) < 1:
                 raise UserError(f"data.{name} must be at least 1.")
+        if not 0 <= self.memory_gb < math.inf:
+            raise UserError("data.memory_gb must be at least 0.")
         if not 0 <= self.optional_frames < self.input_frames:
             raise UserError(
                 "data.optional_frames must be fewer than data.input_frames."
@@ -122,7 +126,25 @@ def open_splits(options: DataOptions) -> tuple[Split, Split]:
         )
     splits = Split(data, train), Split(eval_data, held_out)
     logger.info(f"Training on {splits[0]}\nHolding out {splits[1]}")
+    for split, period in zip(splits, ("training", "held-out"), strict=True):
+        _count_gaps(split, period)
     return splits
+
+
+def _count_gaps(split: Split, period: str) -> None:
+    if len(split.times) < 2:
+        return
+    given = split.data["time"].values
+    repeated = np.sum(
+        np.unique(given[np.isin(given, split.times)], return_counts=True)[1] > 1
+    )
+    # Held-out times in the midst of the training period are no gap.
+    every = np.unique(given[within(given, split.period)])
+    missing = np.sum(np.maximum(np.diff(every) // data_step(split) - 1, 0))
+    if missing or repeated:
+        logger.warning(
+            f"The {period} period lacks {missing} time(s) and repeats {repeated}"
+        )
 
 
 def data_step(split: Split) -> np.timedelta64:

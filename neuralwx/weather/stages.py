@@ -60,22 +60,29 @@ class Phase:
             raise UserError(
                 "A phase's share must be at least 0, and its warmup from 0 to 1."
             )
-        try:
-            re.compile(self.trainable)
-        except re.error as error:
-            raise UserError(
-                f"trainable is {self.trainable!r}, which is no regular expression: {error}."
-            ) from None
+        NameFilter(self.trainable)
 
 
 @dataclasses.dataclass(frozen=True)
 class NameFilter:
-    """An NNX filter for the weights whose names hold a match of `pattern`."""
+    """An NNX filter for the weights whose names match `pattern`, and not `frozen`."""
 
     pattern: str
+    frozen: str = ""
+
+    def __post_init__(self) -> None:
+        for name, pattern in (("trainable", self.pattern), ("frozen", self.frozen)):
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                raise UserError(
+                    f"{name} is {pattern!r}, which is no regular expression: {error}."
+                ) from None
 
     def __call__(self, path: Sequence[Any], value: Any) -> bool:
-        return re.search(self.pattern, "/".join(map(str, path))) is not None
+        name = "/".join(map(str, path))
+        is_frozen = self.frozen and re.search(self.frozen, name)
+        return bool(re.search(self.pattern, name)) and not is_frozen
 
 
 def plan_stages(
@@ -84,6 +91,7 @@ def plan_stages(
     optimizer: OptimizerOptions,
     objective: Callable[[Phase], Objective],
     windows: Callable[[int], Source],
+    frozen: str = "",
 ) -> list[Stage]:
     """A stage for each rollout length that gets any of the `steps`."""
     if steps < 1 or not sum(phase.share for phase in phases):
@@ -99,7 +107,7 @@ def plan_stages(
             rate * phase.final,
             phase.warmup,
         )
-        trainable, done = NameFilter(phase.trainable), 0
+        trainable, done = NameFilter(phase.trainable, frozen), 0
         parts = _divide(count, [1] * len(phase.rollout_steps))
         for length, part in zip(phase.rollout_steps, parts, strict=True):
             if part:

@@ -1,12 +1,12 @@
-"""The task of a new run: measured from its data, or taken over from another model."""
+"""The task of a new run, measured from its data."""
 
 import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
 
-from neuralwx.data.channels import Channel, ordered
-from neuralwx.data.frames import MEMORY_BUDGET, Frames, adopt_grid, read_static
+from neuralwx.data.channels import Channel
+from neuralwx.data.frames import Frames, read_static
 from neuralwx.data.names import NON_NEGATIVE
 from neuralwx.data.statistics import (
     compute_statistics,
@@ -19,20 +19,22 @@ from neuralwx.data.times import format_duration
 from neuralwx.data.windows import Window, Windows, whole_starts, window_offsets
 from neuralwx.errors import UserError
 from neuralwx.geometry.grids import Grid
-from neuralwx.models.blueprint import Blueprint
 from neuralwx.weather.selection import (
     DataOptions,
     Split,
     choose_channels,
-    choose_grid,
     choose_step,
 )
 
-_SAMPLES_FOR_MASKS = 16
+
+def frames_of(
+    options: DataOptions, split: Split, channels: tuple[Channel, ...], grid: Grid
+) -> Frames:
+    return Frames(split.data, channels, grid, budget=int(options.memory_gb * 2**30))
 
 
-def frames_of(split: Split, channels: tuple[Channel, ...], grid: Grid) -> Frames:
-    return Frames(split.data, channels, grid, budget=MEMORY_BUDGET)
+def mean_field_of(channel: Channel) -> Channel:
+    return Channel(f"mean_of_{channel.variable}", channel.level)
 
 
 def measure_task(options: DataOptions, train: Split, grid: Grid) -> tuple[Task, Frames]:
@@ -44,7 +46,7 @@ def measure_task(options: DataOptions, train: Split, grid: Grid) -> tuple[Task, 
         raise UserError(
             f"data.patchy has {name}, which is not among the predicted variables."
         )
-    frames = frames_of(train, channels + prescribed, grid)
+    frames = frames_of(options, train, channels + prescribed, grid)
     statistics = compute_statistics(
         frames, train.times[frames.has(train.times)], step, options.statistics_samples
     )
@@ -52,7 +54,7 @@ def measure_task(options: DataOptions, train: Split, grid: Grid) -> tuple[Task, 
         channel: read_static(train.data, channel, grid) for channel in static_channels
     }
     if options.mean_fields:
-        means = (Channel(f"mean_of_{c.variable}", c.level) for c in channels)
+        means = map(mean_field_of, channels)
         static |= dict(zip(means, statistics.mean_fields[: len(channels)], strict=True))
     variables = sorted({channel.variable for channel in channels})
     task = Task(
@@ -73,7 +75,7 @@ def measure_task(options: DataOptions, train: Split, grid: Grid) -> tuple[Task, 
         },
         patchy=tuple(sorted(options.patchy)),
         output_only=tuple(sorted(options.output_only)),
-        non_negative=_non_negative(channels),
+        non_negative=non_negative(channels),
         units={
             name: str(units)
             for name in variables
@@ -81,42 +83,6 @@ def measure_task(options: DataOptions, train: Split, grid: Grid) -> tuple[Task, 
         },
     )
     return task, frames
-
-
-def inherit_task(source: Blueprint, options: DataOptions, train: Split) -> Task:
-    """A trained model's task, with its statistics, on the new data's grid if it can be."""
-    task = source.task
-    if options.variables or options.levels:
-        own = tuple(dict.fromkeys(c.variable for c in task.channels))
-        asked = dataclasses.replace(
-            options,
-            variables=options.variables or own,
-            levels=options.levels
-            or tuple({c.level for c in task.channels if c.level is not None}),
-        )
-        for channel in ordered(
-            set(choose_channels(asked, train.data)[0]) ^ set(task.channels)
-        )[:1]:
-            raise UserError(
-                f"data.variables and data.levels differ from init_from's model in {channel}. "
-                "Fine-tuning keeps a model's variables and levels."
-            )
-    if not source.model_class.tied_to_grid:
-        task = adopt_grid(task, train.data, choose_grid(options, train))
-    missing = _widened_masks(task, train)
-    return dataclasses.replace(
-        task, missing=missing, non_negative=_non_negative(task.channels)
-    )
-
-
-def _widened_masks(task: Task, train: Split) -> dict[Channel, np.ndarray]:
-    """Another dataset, or a finer grid, has another coast."""
-    if not task.missing:
-        return {}
-    frames = Frames(train.data, tuple(task.missing), task.grid)
-    times = train.times[frames.has(train.times)]
-    own = compute_statistics(frames, times, task.step, _SAMPLES_FOR_MASKS).missing
-    return {c: mask | own.get(c, False) for c, mask in task.missing.items()}
 
 
 def sample_windows(
@@ -132,5 +98,5 @@ def sample_windows(
     raise UserError(f"No two training times are {format_duration(task.step)} apart.")
 
 
-def _non_negative(channels: tuple[Channel, ...]) -> tuple[str, ...]:
+def non_negative(channels: tuple[Channel, ...]) -> tuple[str, ...]:
     return tuple(sorted(NON_NEGATIVE & {channel.variable for channel in channels}))
