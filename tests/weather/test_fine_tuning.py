@@ -37,7 +37,7 @@ def outputs(model, stage, run):
         if not hasattr(model, "denoiser"):
             return model.predict(network, key)
         noisy = model.normalization.target(state, window.targets[0])
-        return model.denoiser(network)(noisy, np.float32(1))
+        return model.denoiser(network)(noisy, jax.numpy.ones(()))
 
     return dict(zip(map(str, task.channels), call(model, window), strict=True))
 
