@@ -1,26 +1,69 @@
-"""Finds a file's axes, checks them, and gives them the library's units and order."""
+"""Finds a file's axes, by their names and CF attributes, and renames them."""
+
+import re
+from collections.abc import Hashable, Iterable, Mapping
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 
-from neuralwx.data.lazy import as_slice
 from neuralwx.data.names import AXES
-from neuralwx.data.units import conversion
 from neuralwx.errors import UserError
-from neuralwx.geometry.grids import COORDINATE_TOLERANCE
 
-_ATTRIBUTES = {
-    "level": {"units": "hPa"},
-    "latitude": {"units": "degrees_north"},
-    "longitude": {"units": "degrees_east"},
+_STARTS = ("forecast_reference_time", "init_time", "initial_time", "reftime")
+_HEIGHTS = r"height(_above_ground)?\d*|heightaboveground|level|lev"
+_MODEL_LEVELS = r"hybrid|sigma|model.?level"
+_AXIS_UNITS = {
+    "latitude": r"degrees?_?n(orth)?",
+    "longitude": r"degrees?_?e(ast)?",
+    "level": r"h?pa|mb|mbar|millibars?",
 }
-# hPa. Levels without units that go beyond this are in Pa.
-_HIGHEST_PRESSURE = 1100
 
 
-def name_axes(dataset: xr.Dataset, source: str) -> xr.Dataset:
-    """Renames the axes, and drops coordinates that are not axes."""
+def in_order(axes: Iterable[Hashable]) -> list[Hashable]:
+    """The axes in the library's order, with any that it does not know first."""
+    axes = list(axes)
+    return [x for x in axes if x not in AXES] + [x for x in AXES if x in axes]
+
+
+def renamed(dataset: xr.Dataset, names: Mapping[Hashable, Hashable]) -> xr.Dataset:
+    """Renames variables and axes at once, also in what is known of the chunks."""
+    variables = {}
+    for name, variable in dataset.variables.items():
+        variable = variable.to_base_variable()
+        chunks = variable.encoding.get("preferred_chunks", {})
+        variable.dims = tuple(names.get(axis, axis) for axis in variable.dims)
+        variable.encoding["preferred_chunks"] = {
+            names.get(axis, axis): size for axis, size in chunks.items()
+        }
+        variables[names.get(name, name)] = variable
+    coords = {names.get(name, name) for name in dataset.coords}
+    return xr.Dataset(
+        {name: x for name, x in variables.items() if name not in coords},
+        {name: x for name, x in variables.items() if name in coords},
+        dataset.attrs,
+    )
+
+
+def split_by_axes(dataset: xr.Dataset) -> list[xr.Dataset]:
+    """Parts with one time and level axis each: THREDDS has `time1` and `isobaric2`."""
+    found = {
+        axis: [x for x in _candidates(dataset, axis) if x in dataset.dims]
+        for axis in ("time", "level")
+    }
+    rivals = {name for names in found.values() if len(names) > 1 for name in names}
+    if not rivals:
+        return [dataset]
+    rows = _candidates(dataset, "latitude")[:1]
+    plane = {axis for name in rows for axis in dataset.variables[name].dims}
+    groups: dict[frozenset, list[Hashable]] = {}
+    for name, field in dataset.data_vars.variables.items():
+        if plane <= set(field.dims):
+            groups.setdefault(frozenset(rivals & set(field.dims)), []).append(name)
+    return [dataset[names] for names in groups.values()]
+
+
+def name_axes(dataset: xr.Dataset, source: str, notes: list[str]) -> xr.Dataset:
+    """Renames the axes, and drops other coordinates except a scalar `height` in metres."""
     if "batch" in dataset.dims:
         if dataset.sizes["batch"] != 1:
             raise UserError(
@@ -28,143 +71,152 @@ def name_axes(dataset: xr.Dataset, source: str) -> xr.Dataset:
                 "choose one with .isel(batch=0)."
             )
         dataset = dataset.isel(batch=0, drop=True)
-    for axis, aliases in AXES.items():
-        for alias in aliases:
-            if alias in dataset.variables and axis not in dataset.variables:
-                dataset = dataset.rename({alias: axis})
-    dataset = _with_dates_as_time(dataset)
-    dataset = dataset.set_coords([axis for axis in AXES if axis in dataset.variables])
+    dataset, height = _without_height(_with_months_apart(dataset, notes))
+    found = _find_axes(dataset)
+    _check_grid(dataset, found, source)
+    _check_vertical(dataset, found.get("level"), source)
 
-    for axis in ("latitude", "longitude"):
-        if axis not in dataset.variables or dataset[axis].dims != (axis,):
-            raise UserError(
-                f"{source} has no {axis} axis; only global latitude-longitude grids "
-                "can be read, so regrid it to one."
-            )
+    names: dict[Hashable, Hashable] = {}
+    for axis, name in found.items():
+        names |= dict.fromkeys((name, *dataset.variables[name].dims), axis)
+        if name != axis:
+            notes.append(f"{name}: is the axis {axis}")
+    names |= {x: "number" for x in dataset.dims if x in AXES["number"]}
+    if "time" in dataset.dims and "time" not in names and "time" in found:
+        dataset = dataset.squeeze("time")
+    dataset = dataset.set_coords(list(found.values()))
+    dataset = dataset.drop_vars(
+        name
+        for name in dataset.coords
+        if name not in found.values()
+        and (name not in dataset.dims or name in names or name in found)
+    )
+    dataset = renamed(dataset, names)
     for axis in AXES:
         if dataset.sizes.get(axis) == 0:
             raise UserError(f"{source} has an empty {axis} axis.")
         if axis in dataset.dims and axis not in dataset.coords and axis != "number":
             raise UserError(f"{source} has a {axis} axis but no values for it.")
-    return dataset.drop_vars(
-        name
-        for name, coordinate in dataset.coords.items()
-        if name not in dataset.dims
-        and (name not in AXES or name == "number" or coordinate.ndim)
-    )
+    return dataset if height is None else dataset.assign_coords(height=height)
 
 
-def sort_axes(dataset: xr.Dataset, source: str) -> xr.Dataset:
-    """Converts each named axis to its units, and makes it ascend."""
-    converters = {
-        "time": _times,
-        "prediction_timedelta": _leads,
-        "level": _levels,
-        "latitude": _latitudes,
-        "longitude": _longitudes,
+def _candidates(dataset: xr.Dataset, axis: str) -> list[Hashable]:
+    """The variables that could label `axis`, the likeliest first."""
+    spelled = {str(name).lower(): name for name in dataset.variables}
+    found = [spelled[name] for name in (axis, *AXES[axis]) if name in spelled]
+    for name, variable in dataset.variables.items():
+        units = str(variable.attrs.get("units")).lower()
+        if axis in ("latitude", "longitude"):
+            fits = variable.ndim <= 2 and variable.attrs.get("standard_name") == axis
+            fits |= variable.ndim == 1 and bool(re.fullmatch(_AXIS_UNITS[axis], units))
+        elif axis == "level":
+            fits = name in dataset.coords and variable.dims in ((), (name,))
+            fits &= bool(re.fullmatch(_AXIS_UNITS[axis], units))
+            # Not the reference pressure of a hybrid coordinate.
+            fits &= bool(variable.ndim or re.search("pres|isobar", str(name).lower()))
+        else:
+            fits = axis == "time" and variable.dims == (name,) and _is_dates(variable)
+        if fits and name not in found:
+            found.append(name)
+    return found
+
+
+def _find_axes(dataset: xr.Dataset) -> dict[str, Hashable]:
+    """The variable that labels each axis. A forecast's time is its start."""
+    variables = dataset.variables
+    options = {
+        axis: [x for x in _candidates(dataset, axis) if variables[x].ndim <= 1]
+        for axis in AXES
     }
-    for axis, convert in converters.items():
-        if axis not in dataset.coords:
-            continue
-        coordinate = dataset.variables[axis]
-        values = convert(coordinate, source)
-        if np.any(pd.isna(values)):
-            raise UserError(f"{source} has blank entries on its {axis} axis.")
-        if coordinate.ndim:
-            order = np.argsort(values, kind="stable")
-            if axis == "longitude":
-                # A map drawn all the way round has its first column twice.
-                gaps = np.diff(values[order], prepend=-np.inf)
-                order = order[gaps > COORDINATE_TOLERANCE]
-            values = values[order]
-            if axis != "time" and (values[1:] == values[:-1]).any():
-                raise UserError(f"{source} has the same {axis} twice.")
-            dataset = dataset.isel({axis: as_slice(order)})
-        attributes = _ATTRIBUTES.get(axis, {})
-        dataset = dataset.assign_coords({axis: (coordinate.dims, values, attributes)})
-    _check_global(dataset["latitude"].values, dataset["longitude"].values, source)
-    return dataset
+    found = {axis: names[0] for axis, names in options.items() if names}
+    # A member or lead that varies along another axis only describes that axis.
+    times = {"time", *AXES["time"]}
+    for axis in ("number", "prediction_timedelta"):
+        if axis in found and times & set(variables[found[axis]].dims):
+            del found[axis]
+    starts = [
+        x for x in (*_STARTS, "time") if x in variables and variables[x].ndim <= 1
+    ]
+    if "prediction_timedelta" in found and starts:
+        return found | {"time": starts[0]}
+    if (
+        "prediction_timedelta" in found
+        and not variables[found["prediction_timedelta"]].ndim
+    ):
+        del found["prediction_timedelta"]
+    # The Climate Data Store dates fields by `valid_time`, DeepMind by `datetime`.
+    dates = [name for name in options["time"] if _is_dates(variables[name])]
+    if dates:
+        found["time"] = "valid_time" if "valid_time" in dates else dates[0]
+    return found
 
 
-def _with_dates_as_time(dataset: xr.Dataset) -> xr.Dataset:
-    """The Climate Data Store dates fields by `valid_time`, DeepMind by `datetime`."""
-    if "prediction_timedelta" in dataset.variables and "time" in dataset.variables:
+def _is_dates(variable: xr.Variable) -> bool:
+    if variable.dtype.kind == "O" and variable.size:
+        return hasattr(variable.values.flat[0], "calendar")
+    return variable.dtype.kind == "M"
+
+
+def _with_months_apart(dataset: xr.Dataset, notes: list[str]) -> xr.Dataset:
+    """A climatology's months belong to no year, and so are no time axis."""
+    time = dataset.variables.get("time")
+    if (
+        time is None
+        or str(time.attrs.get("units")).lower() not in ("month", "months")
+        or not np.isin(time.values, range(1, 13)).all()
+    ):
         return dataset
-    for name in ("valid_time", "datetime"):
-        if name in dataset.variables and dataset[name].ndim <= 1:
-            dates = dataset.variables[name].to_base_variable()
-            dataset = dataset.drop_vars([name, "time", *dates.dims], errors="ignore")
-            if dates.ndim and dates.dims != ("time",):
-                if "time" in dataset.dims:
-                    dataset = dataset.squeeze("time")
-                dataset = dataset.rename_dims({dates.dims[0]: "time"})
-            return dataset.assign_coords(time=(("time",) * dates.ndim, dates.values))
-    return dataset
+    notes.append("time: holds months of no year; is the axis month")
+    dataset = dataset.assign_coords(time=time.values.astype(np.int64))
+    return renamed(dataset, {"time": "month"})
 
 
-def _times(time: xr.Variable, source: str) -> np.ndarray:
-    if time.dtype.kind == "M":
-        return time.values.astype("datetime64[ns]")
-    if calendar := getattr(time.values.flat[0], "calendar", None):
+def _without_height(dataset: xr.Dataset) -> tuple[xr.Dataset, float | None]:
+    """Takes away the one height, such as 2 m, of a field near the ground."""
+    for name, variable in dataset.coords.variables.items():
+        if (
+            variable.size == 1
+            and re.fullmatch(_HEIGHTS, str(name).lower())
+            and variable.attrs.get("units") in ("m", "meters", "metres")
+        ):
+            dataset = dataset.squeeze(variable.dims).drop_vars([name])
+            return dataset, float(variable.values.item())
+    return dataset, None
+
+
+def _check_grid(dataset: xr.Dataset, found: dict[str, Hashable], source: str) -> None:
+    for axis in ("latitude", "longitude"):
+        if axis not in found and _candidates(dataset, axis):
+            raise UserError(
+                f"{source} is on a projected or curvilinear grid, whose {axis} varies "
+                "along two axes; regrid it to a latitude-longitude grid."
+            )
+        if axis not in found or not dataset.variables[found[axis]].ndim:
+            raise UserError(
+                f"{source} has no {axis} axis; if one of its axes is that, say so with "
+                f"rename, or else regrid it to a latitude-longitude grid."
+            )
+    if dataset[found["latitude"]].dims == dataset[found["longitude"]].dims:
         raise UserError(
-            f"{source} has dates in the {calendar!r} calendar; only real dates from "
-            "1678 to 2261 can be read, so convert it with xarray's convert_calendar."
+            f"{source} is a list of points, as on a reduced or unstructured grid; "
+            "regrid it to a latitude-longitude grid."
         )
-    raise UserError(
-        f"{source} has times that are not dates; give them units such as "
-        "'hours since 2000-01-01'."
-    )
 
 
-def _leads(lead: xr.Variable, source: str) -> np.ndarray:
-    if lead.dtype.kind == "m":
-        return lead.values.astype("timedelta64[ns]")
-    try:
-        leads = pd.to_timedelta(lead.values.ravel(), unit=lead.attrs["units"])
-    except (KeyError, ValueError) as error:
-        raise UserError(
-            f"{source} has a prediction_timedelta without units such as 'hours'."
-        ) from error
-    return leads.values.astype("timedelta64[ns]").reshape(lead.shape)
-
-
-def _levels(level: xr.Variable, source: str) -> np.ndarray:
-    factors = None
-    if level.dtype.kind in "fiu" and "model" not in level.attrs.get("long_name", ""):
-        likely_units = "Pa" if level.values.max() > _HIGHEST_PRESSURE else "hPa"
-        factors = conversion(str(level.attrs.get("units") or likely_units), "Pa")
-    if factors is None:
-        raise UserError(
-            f"{source} has levels that are not pressures in hPa or Pa; "
-            "interpolate it to pressure levels."
-        )
-    values = np.round(level.values.astype(np.float64) * (factors[0] / 100), 4)
-    return values.astype(np.int64) if (values % 1 == 0).all() else values
-
-
-def _latitudes(latitude: xr.Variable, source: str) -> np.ndarray:
-    values = latitude.values.astype(np.float64)
-    if np.abs(values).max() > 90 + COORDINATE_TOLERANCE:
-        raise UserError(f"{source} has latitudes outside -90 to 90 degrees.")
-    return np.clip(values, -90.0, 90.0)
-
-
-def _longitudes(longitude: xr.Variable, source: str) -> np.ndarray:
-    values = longitude.values.astype(np.float64) % 360
-    # Greenwich, rounded down to just below zero, must not become the last column.
-    return np.where(values > 360 - COORDINATE_TOLERANCE, 0.0, values)
-
-
-def _check_global(latitude: np.ndarray, longitude: np.ndarray, source: str) -> None:
-    if min(len(latitude), len(longitude)) > 1:
-        columns = np.diff(longitude, append=longitude[0] + 360)
-        rows = np.diff(latitude)
-        to_poles = max(latitude[0] + 90, 90 - latitude[-1])
-        # The slack admits Gaussian latitudes, and coordinates with few decimals.
-        if columns.max() < 1.1 * columns.min() and to_poles < 1.1 * rows.max():
-            return
-    raise UserError(
-        f"{source} does not cover the globe evenly (latitudes {latitude[0]:g} to "
-        f"{latitude[-1]:g}, {len(longitude)} longitudes from {longitude[0]:g} to "
-        f"{longitude[-1]:g}); regional data cannot be used."
-    )
+def _check_vertical(dataset: xr.Dataset, level: Hashable, source: str) -> None:
+    """Hybrid levels are often labelled in hPa, but do not lie at those pressures."""
+    used = {
+        axis
+        for field in dataset.data_vars.variables.values()
+        if field.ndim > 2
+        for axis in field.dims
+    }
+    for name in used | ({level} if level else set()):
+        attributes = dataset.variables[name].attrs if name in dataset.variables else {}
+        words = (name, attributes.get("long_name"), attributes.get("standard_name"))
+        if "formula_terms" in attributes or re.search(
+            _MODEL_LEVELS, str(words).lower()
+        ):
+            raise UserError(
+                f"{source} is on model levels ({name}); interpolate it to pressure levels."
+            )

@@ -1,5 +1,7 @@
 """Channels: the horizontal fields of a dataset, each a variable at a level."""
 
+import functools
+import logging
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -7,6 +9,11 @@ import numpy as np
 import xarray as xr
 
 from neuralwx.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+# The attribute of a field that has only some of its dataset's levels.
+STORED_LEVELS = "stored_levels"
 
 
 class Channel(NamedTuple):
@@ -44,13 +51,37 @@ def by_variable(channels: Sequence[Channel]) -> dict[str, list[int]]:
 def channels_of(
     data: xr.Dataset, variables: Iterable[str], levels: Iterable[float] = ()
 ) -> tuple[Channel, ...]:
-    """The variables' channels at `levels`, or at all of the data's levels."""
-    levels = [float(x) for x in list(levels) or np.ravel(data.get("level", []))]
+    """The variables' channels at `levels`, or at the levels that they all have."""
+    variables = sorted(variables)
+    levels = [float(x) for x in list(levels) or _common_levels(data, variables)]
     return ordered(
         Channel(name, level)
         for name in variables
         for level in (levels if "level" in require(data, name).dims else [None])
     )
+
+
+def levels_of(field: xr.DataArray) -> np.ndarray:
+    """The levels at which a field was stored. It is NaN at the dataset's others."""
+    if "level" not in field.dims:
+        return np.array([])
+    levels = field["level"].values
+    return levels[np.isin(levels, field.attrs.get(STORED_LEVELS, levels))]
+
+
+def _common_levels(data: xr.Dataset, variables: Sequence[str]) -> np.ndarray:
+    aloft = [name for name in variables if "level" in require(data, name).dims]
+    if not aloft:
+        return np.array([])
+    common = functools.reduce(np.intersect1d, (levels_of(data[x]) for x in aloft))
+    if not len(common):
+        raise UserError(f"{', '.join(aloft)} have no level in common; choose fewer.")
+    if fewer := [x for x in aloft if len(levels_of(data[x])) > len(common)]:
+        logger.info(
+            f"Taking the {len(common)} levels that all variables have; "
+            f"there are more of {', '.join(fewer)}."
+        )
+    return common
 
 
 def require(data: xr.Dataset, variable: str) -> xr.DataArray:
@@ -69,11 +100,11 @@ def level_index(data: xr.Dataset, channel: Channel) -> int | None:
         raise UserError(
             f"{channel.variable} has levels in the data, but not in the model."
         )
-    levels = data["level"].values if has_levels else np.array([])
+    levels = levels_of(data[channel.variable])
     matches = np.flatnonzero(np.isclose(levels, channel.level))
     if not len(matches):
         raise UserError(
             f"The data has no {channel.variable} at {channel.level:g} hPa. Its levels "
             f"are {levels.tolist()}."
         )
-    return int(matches[0])
+    return int(np.flatnonzero(data["level"].values == levels[matches[0]])[0])

@@ -14,7 +14,15 @@ from numpy.typing import DTypeLike
 from xarray.core import indexing
 
 # One slice or list of positions for each axis.
-_Key = tuple[slice | np.ndarray, ...]
+Key = tuple[slice | np.ndarray, ...]
+
+
+def from_reader(
+    sizes: dict, dtype: DTypeLike, read: Callable[[Key], np.ndarray], attrs: dict
+) -> xr.Variable:
+    """A variable whose values `read` gives, keeping every axis, when they are needed."""
+    array = _Array(tuple(sizes.values()), np.dtype(dtype), read)
+    return xr.Variable(tuple(sizes), indexing.LazilyIndexedArray(array), attrs)
 
 
 def pointwise(
@@ -23,7 +31,7 @@ def pointwise(
     """`function` of the values of variables that have the same axes."""
     first = variables[0]
     read = functools.partial(_read_pointwise, function, variables)
-    return _variable(dict(first.sizes), dtype, read, first.attrs)
+    return from_reader(dict(first.sizes), dtype, read, first.attrs)
 
 
 def first_valid(variables: Sequence[xr.Variable]) -> xr.Variable:
@@ -34,7 +42,9 @@ def first_valid(variables: Sequence[xr.Variable]) -> xr.Variable:
 def add_axis(variable: xr.Variable, axis: str) -> xr.Variable:
     """The variable with a leading axis of length 1."""
     read = functools.partial(_read_with_axis, variable)
-    return _variable({axis: 1, **variable.sizes}, variable.dtype, read, variable.attrs)
+    return from_reader(
+        {axis: 1, **variable.sizes}, variable.dtype, read, variable.attrs
+    )
 
 
 def transpose(variable: xr.Variable, axes: Sequence[Hashable]) -> xr.Variable:
@@ -49,7 +59,7 @@ def transpose(variable: xr.Variable, axes: Sequence[Hashable]) -> xr.Variable:
         return variable.transpose(*axes)
     read = functools.partial(_read_transposed, variable, axes)
     sizes = {axis: variable.sizes[axis] for axis in axes}
-    return _variable(sizes, variable.dtype, read, variable.attrs)
+    return from_reader(sizes, variable.dtype, read, variable.attrs)
 
 
 def concatenate(variables: Sequence[xr.Variable], axis: str) -> xr.Variable:
@@ -58,7 +68,7 @@ def concatenate(variables: Sequence[xr.Variable], axis: str) -> xr.Variable:
     starts = np.cumsum([0, *(variable.sizes[axis] for variable in variables)])
     read = functools.partial(_read_pieces, variables, starts, first.get_axis_num(axis))
     dtype = np.result_type(*{variable.dtype for variable in variables})
-    return _variable({**first.sizes, axis: int(starts[-1])}, dtype, read, first.attrs)
+    return from_reader({**first.sizes, axis: int(starts[-1])}, dtype, read, first.attrs)
 
 
 def sums(
@@ -66,7 +76,34 @@ def sums(
 ) -> xr.Variable:
     """At each position on `axis`, the sum over the positions in `terms`; NaN for None."""
     read = functools.partial(_read_sums, variable, variable.get_axis_num(axis), terms)
-    return _variable(dict(variable.sizes), variable.dtype, read, variable.attrs)
+    return from_reader(dict(variable.sizes), variable.dtype, read, variable.attrs)
+
+
+def spread(variable: xr.Variable, axis: str, positions: np.ndarray) -> xr.Variable:
+    """The variable's entries at `positions` on `axis`, and NaN where those are -1."""
+    read = functools.partial(
+        _read_spread, variable, variable.get_axis_num(axis), positions
+    )
+    sizes = {**variable.sizes, axis: len(positions)}
+    dtype = np.promote_types(variable.dtype, np.float32)
+    return from_reader(sizes, dtype, read, variable.attrs)
+
+
+def times_per_chunk(field: xr.Variable | xr.DataArray) -> int:
+    """How many times are decoded together when one of them is read."""
+    return int(field.encoding.get("preferred_chunks", {}).get("time", 1))
+
+
+def with_times_per_chunk(field: xr.Variable, count: int) -> xr.Variable:
+    """The field with this as all that its encoding says."""
+    field, count = field.copy(deep=False), min(count, field.sizes.get("time", 1))
+    field.encoding = {"preferred_chunks": {"time": count}} if count > 1 else {}
+    return field
+
+
+def crop(maps: np.ndarray, key: Key) -> np.ndarray:
+    """Whole maps, cut to the last two entries of `key`."""
+    return maps[..., key[-2], :][..., key[-1]]
 
 
 def as_slice(positions: np.ndarray) -> slice | np.ndarray:
@@ -84,7 +121,7 @@ def as_slice(positions: np.ndarray) -> slice | np.ndarray:
 class _Array(xr.backends.BackendArray):
     shape: tuple[int, ...]
     dtype: np.dtype
-    read: Callable[[_Key], np.ndarray]
+    read: Callable[[Key], np.ndarray]
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:
         return indexing.explicit_indexing_adapter(
@@ -103,15 +140,8 @@ class _Array(xr.backends.BackendArray):
         return values.astype(self.dtype, copy=False).reshape(shape)
 
 
-def _variable(
-    sizes: dict, dtype: DTypeLike, read: Callable[[_Key], np.ndarray], attrs: dict
-) -> xr.Variable:
-    array = _Array(tuple(sizes.values()), np.dtype(dtype), read)
-    return xr.Variable(tuple(sizes), indexing.LazilyIndexedArray(array), attrs)
-
-
 def _read_pointwise(
-    function: Callable[..., np.ndarray], variables: Sequence[xr.Variable], key: _Key
+    function: Callable[..., np.ndarray], variables: Sequence[xr.Variable], key: Key
 ) -> np.ndarray:
     return function(*(variable[key].values for variable in variables))
 
@@ -120,12 +150,12 @@ def _first_valid(*arrays: np.ndarray) -> np.ndarray:
     return functools.reduce(lambda a, b: np.where(np.isnan(a), b, a), arrays)
 
 
-def _read_with_axis(variable: xr.Variable, key: _Key) -> np.ndarray:
+def _read_with_axis(variable: xr.Variable, key: Key) -> np.ndarray:
     return variable[key[1:]].values[np.newaxis][key[0]]
 
 
 def _read_transposed(
-    variable: xr.Variable, axes: Sequence[Hashable], key: _Key
+    variable: xr.Variable, axes: Sequence[Hashable], key: Key
 ) -> np.ndarray:
     values = variable.isel(dict(zip(axes, key, strict=True))).values
     return values.transpose(variable.get_axis_num(axes))
@@ -135,7 +165,7 @@ def _read_sums(
     variable: xr.Variable,
     axis: int,
     terms: Callable[[int], np.ndarray | None],
-    key: _Key,
+    key: Key,
 ) -> np.ndarray:
     def total(position: int) -> np.ndarray:
         chosen = terms(position)
@@ -147,8 +177,20 @@ def _read_sums(
     return np.stack([total(position) for position in positions], axis)
 
 
+def _read_spread(
+    variable: xr.Variable, axis: int, positions: np.ndarray, key: Key
+) -> np.ndarray:
+    chosen = positions[key[axis]]
+    local = as_slice(np.maximum(chosen, 0))
+    values = variable[(*key[:axis], local, *key[axis + 1 :])].values
+    if (chosen >= 0).all():
+        return values
+    absent = (chosen < 0).reshape(-1, *[1] * (values.ndim - axis - 1))
+    return np.where(absent, np.nan, values)
+
+
 def _read_pieces(
-    variables: Sequence[xr.Variable], starts: np.ndarray, axis: int, key: _Key
+    variables: Sequence[xr.Variable], starts: np.ndarray, axis: int, key: Key
 ) -> np.ndarray:
     positions = np.arange(starts[-1])[key[axis]]
     owners = np.searchsorted(starts, positions, side="right") - 1

@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import xarray as xr
 
 from neuralwx.data import lazy
+from neuralwx.data.axes import in_order
+from neuralwx.data.channels import STORED_LEVELS
 from neuralwx.errors import UserError
 from neuralwx.geometry.grids import Grid
 
@@ -17,12 +19,17 @@ logger = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class _Piece:
-    """Part of a variable, with the labels on all but its horizontal axes."""
+    """Part of a variable, with the labels on all but its horizontal axes.
+
+    `scalars` are its file's one member or zero lead, which other files may add to.
+    """
 
     name: Hashable
     source: str
     field: xr.Variable
     labels: dict[Hashable, np.ndarray]
+    scalars: dict[Hashable, np.ndarray]
+    times_per_chunk: int
 
     def take(self, axis: Hashable, positions: np.ndarray) -> "_Piece":
         field = self.field.isel({axis: lazy.as_slice(positions)})
@@ -33,15 +40,15 @@ class _Piece:
         return f"{self.name} in {self.source}"
 
 
-def merge(datasets: Mapping[str, xr.Dataset]) -> xr.Dataset:
-    """One lazy dataset from several in the conventions, keyed by their paths.
+def merge(parts: Sequence[tuple[str, xr.Dataset]]) -> xr.Dataset:
+    """One lazy dataset from several in the conventions, each with its file's name.
 
-    Nothing is padded with NaN. Where variables differ in their times or levels, the
-    common ones are kept and a warning says so.
+    Where variables differ in their times, the common ones are kept and a warning says
+    so. A variable is NaN at levels that only others have, and lists its own.
     """
-    (first_source, first), *others = datasets.items()
+    (first_source, first), *others = parts
     if not others:
-        return first
+        return first.reset_coords(drop=True)
     for source, dataset in others:
         if not Grid.of(dataset).matches(Grid.of(first)):
             raise UserError(
@@ -50,18 +57,25 @@ def merge(datasets: Mapping[str, xr.Dataset]) -> xr.Dataset:
             )
 
     pieces: dict[Hashable, list[_Piece]] = {}
-    for source, dataset in datasets.items():
+    for source, dataset in parts:
+        values = {axis: x.values for axis, x in dataset.coords.variables.items()}
+        scalars = {axis: x for axis, x in values.items() if not x.ndim}
         for name, field in dataset.data_vars.variables.items():
-            labels = {axis: dataset[axis].values for axis in field.dims[:-2]}
-            pieces.setdefault(name, []).append(_Piece(name, source, field, labels))
-    wholes = [_assemble(parts) for parts in pieces.values()]
+            labels = {
+                axis: values.get(axis, np.arange(field.sizes[axis]))
+                for axis in field.dims[:-2]
+            }
+            chunk = lazy.times_per_chunk(field)
+            piece = _Piece(name, source, field, labels, scalars, chunk)
+            pieces.setdefault(name, []).append(piece)
+    wholes = [_assemble(_with_scalars_as_axes(each)) for each in pieces.values()]
     for axis in dict.fromkeys(axis for whole in wholes for axis in whole.labels):
-        wholes = _align(wholes, axis)
+        wholes = _pad_levels(wholes) if axis == "level" else _align(wholes, axis)
 
     attributes = {
         axis: coordinate.attrs
-        for dataset in datasets.values()
-        for axis, coordinate in dataset.coords.items()
+        for _, dataset in parts
+        for axis, coordinate in dataset.coords.variables.items()
     }
     coords = {
         axis: (axis, labels, attributes.get(axis))
@@ -69,9 +83,49 @@ def merge(datasets: Mapping[str, xr.Dataset]) -> xr.Dataset:
         for axis, labels in whole.labels.items()
     }
     coords |= {axis: first.variables[axis] for axis in ("latitude", "longitude")}  # type: ignore[misc]
-    return xr.Dataset(
-        {whole.name: whole.field for whole in wholes}, coords, first.attrs
+    fields = {
+        whole.name: lazy.with_times_per_chunk(
+            whole.field, max(piece.times_per_chunk for piece in pieces[whole.name])
+        )
+        for whole in wholes
+    }
+    return xr.Dataset(fields, coords, first.attrs)
+
+
+def _with_scalars_as_axes(pieces: list[_Piece]) -> list[_Piece]:
+    """A file's one member or lead becomes an axis if the variable has others."""
+
+    def promote(piece: _Piece, axis: str) -> _Piece:
+        if axis not in piece.scalars or "time" not in piece.labels:
+            return piece
+        field = lazy.add_axis(piece.field, axis)
+        field = lazy.transpose(field, in_order(field.dims))
+        labels = {**piece.labels, axis: piece.scalars[axis].reshape(1)}
+        return dataclasses.replace(piece, field=field, labels=labels)
+
+    for axis in ("number", "prediction_timedelta"):
+        values = {p.scalars[axis].item() for p in pieces if axis in p.scalars}
+        if len(values) > 1 or any(axis in piece.labels for piece in pieces):
+            pieces = [promote(piece, axis) for piece in pieces]
+    return pieces
+
+
+def _pad_levels(pieces: Sequence[_Piece]) -> list[_Piece]:
+    every = np.unique(
+        np.concatenate([p.labels["level"] for p in pieces if "level" in p.labels])
     )
+
+    def pad(piece: _Piece) -> _Piece:
+        own = piece.labels.get("level", every)
+        if len(own) == len(every):
+            return piece
+        positions = np.where(np.isin(every, own), np.searchsorted(own, every), -1)
+        field = lazy.spread(piece.field, "level", positions)
+        field.attrs = {STORED_LEVELS: own.tolist(), **field.attrs}
+        labels = {**piece.labels, "level": every}
+        return dataclasses.replace(piece, field=field, labels=labels)
+
+    return list(map(pad, pieces))
 
 
 def _assemble(pieces: Sequence[_Piece]) -> _Piece:
@@ -111,10 +165,12 @@ def _concatenate(pieces: Sequence[_Piece], axis: Hashable) -> _Piece:
         return pieces[0]
     pieces = sorted(pieces, key=lambda piece: piece.labels[axis][0])
     labels = np.concatenate([piece.labels[axis] for piece in pieces])
+    field = lazy.concatenate([piece.field for piece in pieces], str(axis))
+    if any(STORED_LEVELS in piece.field.attrs for piece in pieces):
+        stored = [p.field.attrs.get(STORED_LEVELS, p.labels["level"]) for p in pieces]
+        field.attrs[STORED_LEVELS] = np.unique(np.hstack(stored)).tolist()
     whole = dataclasses.replace(
-        pieces[0],
-        field=lazy.concatenate([piece.field for piece in pieces], str(axis)),
-        labels={**pieces[0].labels, axis: labels},
+        pieces[0], field=field, labels={**pieces[0].labels, axis: labels}
     )
     return whole.take(axis, np.argsort(labels, kind="stable"))
 

@@ -18,9 +18,9 @@ def with_precipitation_totals(data: xr.Dataset, variables: Iterable[str]) -> xr.
     The longest total that divides it is used. A sum is NaN where one of its terms is
     missing or repeated.
     """
-    given = {_hours_of(name): name for name in map(str, data.data_vars)}
+    given = {hours_of(name): name for name in map(str, data.data_vars)}
     for name in variables:
-        whole = _hours_of(name)
+        whole = hours_of(name)
         part = max((n for n in given if 0 < n < whole and whole % n == 0), default=0)
         if name in data or not part:
             continue
@@ -34,12 +34,17 @@ def with_precipitation_totals(data: xr.Dataset, variables: Iterable[str]) -> xr.
         terms = functools.partial(
             _terms, times, np.arange(part - whole, 1, part) * HOUR
         )
-        data = data.assign({name: lazy.sums(data[given[part]].variable, "time", terms)})
+        parts = data.variables[given[part]]
+        total = lazy.sums(parts, "time", terms)
+        # The others describe the shorter total.
+        total.attrs = {k: v for k, v in parts.attrs.items() if k == "units"}
+        total = lazy.with_times_per_chunk(total, lazy.times_per_chunk(parts))
+        data = data.assign({name: total})
     return data
 
 
-def _hours_of(name: str) -> int:
-    """0 for another variable. ERA5's own total is for one hour."""
+def hours_of(name: str) -> int:
+    """The span of a total; 0 for another variable. ERA5's own total is for one hour."""
     match = re.fullmatch(r"total_precipitation(?:_(\d+)hr)?", name)
     return int(match[1] or 1) if match else 0
 

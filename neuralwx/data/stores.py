@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import json
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 import tensorstore
@@ -17,6 +18,13 @@ from neuralwx.errors import UserError
 
 # Files, one of which marks a folder as a Zarr store of version 3 or 2.
 ZARR_MARKERS = ("zarr.json", ".zgroup", ".zmetadata")
+
+# A store from `prepare` has the first attribute while it is written, then the second.
+UNFINISHED_ATTRIBUTE = "neuralwx_unfinished"
+VERSION_ATTRIBUTE = "neuralwx_store_version"
+STORE_VERSION = 1
+
+_CODEC_KEYS = ("compressor", "filters", "codecs")
 
 # Decoded chunks kept for stores with many times to a chunk, which would otherwise be
 # decompressed again for each time.
@@ -41,21 +49,54 @@ def chunk_cache() -> tensorstore.Context:
     )
 
 
-def open_zarr(path: str, context: tensorstore.Context) -> xr.Dataset:
+def open_store(path: str) -> xr.backends.ZarrStore:
+    """The store's metadata. No array is read."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Failed to open Zarr store with consolidated")
+        warnings.filterwarnings("ignore", "Object at .* is not recognized")
+        return xr.backends.ZarrStore.open_group(
+            path, mode="r", consolidated=None, storage_options=storage_options(path)
+        )
+
+
+def check_store(store: xr.backends.ZarrStore, source: str) -> None:
+    """Refuses a store that is unfinished, of a later format, or unsafe to read."""
+    attributes = store.zarr_group.attrs
+    if attributes.get(UNFINISHED_ATTRIBUTE):
+        raise UserError(
+            f"{source} is half written; run the same prepare again to finish it."
+        )
+    if attributes.get(VERSION_ATTRIBUTE, STORE_VERSION) != STORE_VERSION:
+        raise UserError(
+            f"{source} is a prepared store of format {attributes[VERSION_ATTRIBUTE]}, but "
+            f"this neuralwx reads format {STORE_VERSION}; upgrade it, or prepare again."
+        )
+    for name, array in store.members.items():
+        if isinstance(array, zarr.Array):
+            codecs = {k: v for k, v in _metadata(array).items() if k in _CODEC_KEYS}
+            if "pickle" in json.dumps(codecs).lower():
+                raise UserError(
+                    f"{source} stores {name} as a pickle, which could run code if it "
+                    "were read; write it as plain numbers or text."
+                )
+
+
+def open_zarr(
+    path: str,
+    store: xr.backends.ZarrStore,
+    context: tensorstore.Context,
+    notes: list[str],
+) -> xr.Dataset:
     """The store with lazy, unpacked fields that `xarray_tensorstore.read` can start.
 
     `xarray_tensorstore.open_zarr` itself refuses packed fields and strings, takes no
     storage options, and reads an unwritten chunk as the fill value, often zero.
     """
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Failed to open Zarr store with consolidated")
-        store = xr.backends.ZarrStore.open_group(
-            path, mode="r", consolidated=None, storage_options=storage_options(path)
-        )
     stored = xr.open_dataset(store, engine="store", decode_cf=False, cache=False)
     dataset = xr.decode_cf(stored, decode_timedelta=False)
+    arrays: dict = store.members
     openings = {
-        name: _open_array(path, store.zarr_group[name], context)
+        name: _open_array(path, arrays[name], context)
         for name, variable in dataset.data_vars.variables.items()
         if variable.ndim >= 2 and variable.dtype.kind in "fiu"
     }
@@ -68,21 +109,39 @@ def open_zarr(path: str, context: tensorstore.Context) -> xr.Dataset:
         ]
         fields[name] = _decode(views, variable.attrs)
         fields[name].attrs = dataset.variables[name].attrs
+        chunks = dataset.variables[name].encoding["preferred_chunks"]
+        fields[name].encoding = {"preferred_chunks": chunks}
+        if "scale_factor" in variable.attrs:
+            notes.append(f"{name}: unpacked from {variable.dtype}")
     return dataset.assign(fields)
 
 
+def open_shared_array(
+    path: str, array: zarr.Array, axes: Sequence[str], context: tensorstore.Context
+) -> xr.Variable:
+    """An array whose chunks several variables share, and which are therefore cached."""
+    futures = _open_array(path, array, context, cached=True)
+    views = [xr.Variable(axes, _TensorStoreAdapter(x.result())) for x in futures]
+    return _decode(views, {})
+
+
+def _metadata(array: zarr.Array) -> dict:
+    documents = array.metadata.to_buffer_dict(default_buffer_prototype())
+    name = {2: ".zarray", 3: "zarr.json"}[array.metadata.zarr_format]
+    metadata = json.loads(documents[name].to_bytes())
+    metadata.pop("attributes", None)
+    return metadata
+
+
 def _open_array(
-    path: str, array: zarr.Array, context: tensorstore.Context
+    path: str, array: zarr.Array, context: tensorstore.Context, cached: bool = False
 ) -> list[tensorstore.Future]:
     """Views of an array that differ in what an unwritten chunk reads as.
 
     Floats need one, filled with NaN. Integers have no such value, so they get two,
     which disagree exactly where nothing was written.
     """
-    version = array.metadata.zarr_format
-    documents = array.metadata.to_buffer_dict(default_buffer_prototype())
-    metadata = json.loads(documents[{2: ".zarray", 3: "zarr.json"}[version]].to_bytes())
-    metadata.pop("attributes", None)
+    version, metadata = array.metadata.zarr_format, _metadata(array)
     fills: list[str | int]
     if array.dtype.kind == "f":
         fills = ["NaN"]
@@ -97,7 +156,7 @@ def _open_array(
         "driver": {2: "zarr", 3: "zarr3"}[version],
         "kvstore": location if "://" in path else {"driver": "file", "path": location},
     }
-    if array.ndim > 2 and array.chunks[0] > 1:
+    if cached or (array.ndim > 2 and array.chunks[0] > 1):
         spec["cache_pool"] = "cache_pool#frames"
     return [
         tensorstore.open(

@@ -1,48 +1,79 @@
 """Conversion to SI from the units that files state."""
 
+import functools
 import re
+from typing import Any
 
 # m s⁻², the WMO's value, which defines the geopotential metre.
 GRAVITY = 9.80665
 
-_SAME = (1.0, 0.0)
+# Words that pint does not know in lower case, or takes for something else: to it, `mb`
+# is a millibarn and `kt` a kilotonne.
+_WORDS = {
+    word: meaning
+    for meaning, words in {
+        "K": "k degk degkelvin",
+        "degC": "c degc degcelsius centigrade",
+        "degF": "f degf degfahrenheit",
+        "Pa": "pa",
+        "hPa": "hpa mb mbar millibar millibars",
+        "kPa": "kpa",
+        "J": "j",
+        "W": "w",
+        "m": "gpm",
+        "dam": "gpdam",
+        "knot": "kt kts",
+        "kg": "kgs",
+    }.items()
+    for word in words.split()
+}
+_RATIOS = ("(0 - 1)", "(0-1)", "0-1", "1", "~", "-", "fraction", "proportion")
 
-# For each SI unit, as `_spelling` writes it: (scale, offset) from each other unit.
-_CONVERSIONS: dict[str, dict[str, tuple[float, float]]] = {
-    "k": {
-        **dict.fromkeys(("kelvin", "degk"), _SAME),
-        **dict.fromkeys(("c", "degc", "celsius", "degcelsius"), (1.0, 273.15)),
-        **dict.fromkeys(("degf", "fahrenheit"), (5 / 9, 459.67 * 5 / 9)),
-    },
-    "pa": dict.fromkeys(("hpa", "mb", "mbar", "millibar", "millibars"), (100.0, 0.0))
-    | {"kpa": (1000.0, 0.0)},
-    "m2s-2": dict.fromkeys(("m", "gpm"), (GRAVITY, 0.0))
-    | dict.fromkeys(("dam", "gpdam"), (10 * GRAVITY, 0.0))
-    | {"jkg-1": _SAME},
-    "ms-1": dict.fromkeys(("kt", "knot", "knots"), (1852 / 3600, 0.0))
-    | {"kmh-1": (1 / 3.6, 0.0)},
-    "pas-1": {"hpas-1": (100.0, 0.0)},
-    "kgkg-1": {"1": _SAME, "gg-1": _SAME, "gkg-1": (1e-3, 0.0)},
-    "(0-1)": dict.fromkeys(("1", "0-1", "~", "fraction", "proportion"), _SAME)
-    | {"dimensionless": _SAME}
-    | dict.fromkeys(("%", "percent"), (0.01, 0.0)),
-    # Depths of liquid water, of which 1 kg m⁻² is 1 mm.
-    "m": dict.fromkeys(("mm", "kgm-2"), (1e-3, 0.0)),
-    "kgm-2": {"mm": _SAME},
-    "jm-2": {"wm-2s": _SAME},
+# What stands for a quantity of another dimension: height for geopotential, and a depth
+# of liquid water for its mass.
+_BRIDGES = {
+    "m**2 s**-2": f"{GRAVITY} m/s**2",
+    "m": "0.001 m**3/kg",
+    "kg m**-2": "1000 kg/m**3",
+    "kg m**-2 s**-1": "1000 kg/m**3",
 }
 
 
+@functools.cache
 def conversion(units: str, target: str) -> tuple[float, float] | None:
-    """(scale, offset) such that target = scale · value + offset, if one is known."""
-    units, target = _spelling(units), _spelling(target)
-    return _SAME if units == target else _CONVERSIONS.get(target, {}).get(units)
+    """(scale, offset) such that target = scale · value + offset, if there is one."""
+    stored, wanted = _spelling(units), _spelling(target)
+    if stored == wanted:
+        return 1.0, 0.0
+    # A ratio by volume has no dimension either, but is not one by mass.
+    if re.search(r"mol|pp[mbt]", stored):
+        return None
+    registry = _registry()
+    try:
+        ends = [registry.Quantity(x, registry.parse_units(stored)) for x in (0.0, 1.0)]
+        if target in _BRIDGES and not ends[0].is_compatible_with(wanted):
+            ends = [end * registry.Quantity(_BRIDGES[target]) for end in ends]
+        zero, one = (end.m_as(wanted) for end in ends)
+    # pint's parser raises nearly any type on text that is not units.
+    except Exception:  # noqa: BLE001
+        return None
+    return float(f"{one - zero:.12g}"), float(f"{zero:.12g}")
+
+
+@functools.cache
+def _registry() -> Any:
+    import pint
+
+    return pint.UnitRegistry()
 
 
 def _spelling(units: str) -> str:
-    """One spelling for `m**2 s**-2`, `m^2/s^2` and `m2.s-2`."""
-    units = units.lower().translate(str.maketrans("¹²⁻", "12-", " *^._"))
-    units = re.sub(r"degrees?|°", "deg", units)
-    units = re.sub(r"met(er|re)s?", "m", re.sub(r"pascals?", "pa", units))
-    units = re.sub(r"^1/", "/", units)
-    return re.sub(r"/([a-z]+)(\d?)", lambda part: f"{part[1]}-{part[2] or 1}", units)
+    """UDUNITS' and ecCodes' spellings, such as `m2.s-2`, in pint's."""
+    units = units.strip().lower().translate(str.maketrans("¹²³⁻", "123-"))
+    if units in _RATIOS:
+        return "dimensionless"
+    units = re.sub(r"(deg(rees?)?|°)[ _]?", "deg", units)
+    units = re.sub(r" of water( equivalent)?|geopotential ", "", units)
+    units = re.sub(r"(?<=[a-z])(?:\*\*|\^)?(-?\d)", r"**\1", units)
+    units = re.sub(r"[._](?=[a-z])", " ", units)
+    return re.sub(r"[a-z]+", lambda word: _WORDS.get(word[0], word[0]), units)

@@ -9,89 +9,27 @@ import pandas as pd
 import pytest
 import xarray as xr
 import zarr
+from data.layouts import (
+    MAP,
+    PRESSURE,
+    assert_same,
+    dateline_first,
+    in_units,
+    levels_in_pascals,
+    north_first,
+    other_units,
+    repeated_end,
+    shuffled_times,
+    write,
+)
 
-from neuralwx.data.opening import open_dataset, read
+from neuralwx.data.channels import Channel, channels_of, level_index
+from neuralwx.data.opening import open_dataset, open_global, read
 from neuralwx.data.stores import storage_options
 from neuralwx.data.units import conversion
 from neuralwx.errors import UserError
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
-
-MAP = ("latitude", "longitude")
-PRESSURE = "mean_sea_level_pressure"
-
-
-@pytest.fixture
-def clean():
-    random = np.random.default_rng(0)
-    coords = {
-        "time": pd.date_range("2020-01-01", periods=6, freq="6h", unit="ns"),
-        "level": [250, 500, 850],
-        "latitude": np.linspace(-90, 90, 5),
-        "longitude": np.arange(14) * 360 / 14,
-    }
-
-    def field(axes, low, high, units):
-        values = random.uniform(low, high, [len(coords[axis]) for axis in axes])
-        return axes, values.astype(np.float32), {"units": units}
-
-    fields = {
-        "temperature": field(tuple(coords), 220, 300, "K"),
-        "geopotential": field(tuple(coords), 1e4, 1e5, "m**2 s**-2"),
-        PRESSURE: field(("time", *MAP), 9e4, 11e4, "Pa"),
-        "land_sea_mask": field(MAP, 0, 1, "(0 - 1)"),
-    }
-    return xr.Dataset(fields, coords)
-
-
-def write(dataset, path, **options):
-    if path.suffix == ".nc":
-        dataset.to_netcdf(path, **options)
-    else:
-        dataset.to_zarr(path, **{"zarr_format": 2, **options})
-    return path
-
-
-def assert_same(opened, expected, rtol=1e-6):
-    loaded = read(opened)
-    xr.testing.assert_allclose(loaded, expected, rtol=rtol, atol=0)
-    for name, field in expected.items():
-        assert loaded[name].attrs["units"] == field.attrs["units"]
-        assert loaded[name].dtype == opened[name].dtype
-
-
-def in_units(field, units, scale=1.0, offset=0.0):
-    return ((field - offset) / scale).assign_attrs(units=units)
-
-
-def north_first(data):
-    return data.isel(latitude=slice(None, None, -1))
-
-
-def dateline_first(data):
-    longitude = (data.longitude + 180) % 360 - 180
-    return data.assign_coords(longitude=longitude).sortby("longitude")
-
-
-def repeated_end(data):
-    longitude = [*data.longitude.values, data.longitude.values[0] + 360]
-    return data.isel(longitude=[*range(14), 0]).assign_coords(longitude=longitude)
-
-
-def levels_in_pascals(data):
-    return data.assign_coords(level=data.level * 100.0).isel(level=[2, 1, 0])
-
-
-def other_units(data):
-    return data.assign(
-        temperature=in_units(data.temperature, "degC", offset=273.15),
-        geopotential=in_units(data.geopotential, "gpm", 9.80665),
-        mean_sea_level_pressure=in_units(data[PRESSURE], "hPa", 100),
-    )
-
-
-def shuffled_times(data):
-    return data.isel(time=[3, 0, 5, 1, 2, 4])
 
 
 def weatherbench(data):
@@ -216,11 +154,32 @@ def test_names(clean):
         ("degrees_F", "K", 32, 273.15),
         ("kg m-2", "m", 3, 0.003),
         ("%", "(0 - 1)", 50, 0.5),
+        ("degK", "K", 3, 3),
+        ("deg_C", "K", 0, 273.15),
+        ("Degrees Celsius", "K", 0, 273.15),
+        ("mb", "Pa", 3, 300),
+        ("Pascals", "Pa", 3, 3),
+        ("kt", "m s**-1", 3600, 1852),
+        ("dam", "m**2 s**-2", 1, 98.0665),
+        ("m2 s-2", "m**2 s**-2", 3, 3),
+        ("m of water equivalent", "m", 3, 3),
+        ("kg/m^2", "kg m**-2", 3, 3),
+        ("mm/day", "kg m**-2 s**-1", 86400, 1),
+        ("W m**-2 s", "J m**-2", 3, 3),
+        ("1", "kg kg**-1", 3, 3),
     ],
 )
 def test_units_convert_however_they_are_spelled(units, target, value, expected):
     scale, offset = conversion(units, target)
     assert scale * value + offset == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("units", "target"),
+    [("mol mol-1", "kg kg**-1"), ("W m-2", "J m**-2"), ("m/s", "Pa s**-1"), ("(", "K")],
+)
+def test_units_of_another_quantity_do_not_convert(units, target):
+    assert conversion(units, target) is None
 
 
 def test_missing_and_repeated_times_stay(clean, tmp_path):
@@ -248,15 +207,36 @@ def test_grids_merge_only_if_they_differ_by_rounding(clean, tmp_path):
         open_dataset([first, write(shifted, tmp_path / "c.nc")])
 
 
-@pytest.mark.parametrize(
-    ("name", "levels", "message"),
-    [("geopotential", [2], "no level"), ("temperature", [1, 2], "overlap")],
-)
-def test_levels_are_never_padded(clean, tmp_path, name, levels, message):
+def test_a_variable_with_fewer_levels_is_nan_at_the_others_and_says_so(clean, tmp_path):
+    write(clean[["temperature"]], tmp_path / "a.nc")
+    write(clean[["geopotential"]].isel(level=[2, 0]), tmp_path / "b.nc")
+    expected = clean[["temperature", "geopotential"]].copy(deep=True)
+    expected.geopotential[:, 1] = np.nan
+    opened = open_dataset(tmp_path)
+    assert_same(opened, expected)
+    assert [c.level for c in channels_of(opened, opened)] == [250, 850] * 2
+    assert len(channels_of(opened, ["temperature"])) == 3
+    assert level_index(opened, Channel("geopotential", 850)) == 2
+    with pytest.raises(UserError, match="no geopotential at 500"):
+        level_index(opened, Channel("geopotential", 500))
+
+
+def test_one_variable_with_levels_that_partly_overlap_is_refused(clean, tmp_path):
     write(clean[["temperature"]].isel(level=[0, 1]), tmp_path / "a.nc")
-    write(clean[[name]].isel(level=levels), tmp_path / "b.nc")
-    with pytest.raises(UserError, match=message):
+    write(clean[["temperature"]].isel(level=[1, 2]), tmp_path / "b.nc")
+    with pytest.raises(UserError, match="overlap"):
         open_dataset(f"{tmp_path}/*")
+
+
+@pytest.mark.parametrize(
+    "region",
+    [{"longitude": slice(8)}, {"latitude": slice(2, None)}, {"longitude": [0, 1, 13]}],
+)
+def test_a_region_opens_but_is_never_taken_for_the_globe(clean, tmp_path, region):
+    path = write(dateline_first(clean.isel(region)), tmp_path / "part.nc")
+    assert_same(open_dataset(path), clean.isel(region))
+    with pytest.raises(UserError, match=r"part\.nc does not cover the globe"):
+        open_global(path)
 
 
 @pytest.mark.parametrize("consolidated", [False, True])
@@ -365,19 +345,40 @@ def test_cloud_storage_is_anonymous_and_names_its_extra(monkeypatch):
         storage_options("gs://bucket/data.zarr")
 
 
+def curvilinear(data):
+    rows, columns = xr.broadcast(data.latitude, data.longitude)
+    data = data.drop_vars(MAP).rename(latitude="y", longitude="x")
+    return data.assign_coords(
+        lat=(("y", "x"), rows.values), lon=(("y", "x"), columns.values)
+    )
+
+
+def hybrid_in_hectopascals(data):
+    attributes = {"units": "hPa", "long_name": "hybrid level at midpoints"}
+    return data.assign_coords(level=data.level.assign_attrs(attributes))
+
+
+def thirty_day_months(data):
+    attributes = {"units": "days since 2001-02-27", "calendar": "360_day"}
+    return data.assign_coords(time=("time", np.arange(6), attributes))
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda d: d.isel(longitude=slice(8)), "regional"),
-        (lambda d: d.isel(latitude=slice(2, None)), "regional"),
+        (lambda d: d.stack(cell=MAP).reset_index("cell"), "reduced or unstructured"),
+        (curvilinear, "projected or curvilinear"),
+        (lambda d: d.assign_coords(level=[135, 136, 137]), "model levels"),
+        (lambda d: d.rename(level="hybrid"), "model levels"),
+        (hybrid_in_hectopascals, "model levels"),
         (lambda d: d.rename(latitude="y"), "no latitude axis"),
-        (lambda d: d.convert_calendar("noleap"), "noleap"),
+        (thirty_day_months, "360_day"),
         (lambda d: d.assign_coords(time=range(6)), "not dates"),
         (lambda d: d.isel(time=[]), "empty time"),
         (lambda d: d.isel(level=[0, 0]), "same level"),
         (lambda d: d.assign_coords(level=d.level.assign_attrs(units="m")), "pressure"),
         (lambda d: d.expand_dims(batch=2), "batch of 2"),
-        (lambda d: d.assign(sp=in_units(d[PRESSURE], "psi")), "sp in 'psi'"),
+        (lambda d: d.assign(sp=in_units(d[PRESSURE], "K")), "sp in 'K'"),
     ],
 )
 def test_unusable_contents_are_refused_by_name(clean, tmp_path, spoil, message):

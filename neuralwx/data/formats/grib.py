@@ -1,0 +1,212 @@
+"""Arranges the messages of GRIB files, in any order and mixture, as variables."""
+
+import collections
+import functools
+import itertools
+import logging
+from collections.abc import Callable, Hashable, Iterable, Sequence
+
+import numpy as np
+import xarray as xr
+
+from neuralwx.data import lazy
+from neuralwx.data.conventions import Contents
+from neuralwx.data.formats.grib_messages import (
+    REGULAR_GRIDS,
+    Message,
+    read_grid,
+    read_map,
+)
+from neuralwx.data.names import ON_LEVELS, identify
+from neuralwx.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_HECTOPASCALS = {"isobaricInhPa": 1.0, "isobaricInPa": 0.01}
+_MODEL_LEVELS = ("hybrid", "generalVertical", "generalVerticalLayer")
+_WHOLE = (
+    "surface",
+    "meanSea",
+    "entireAtmosphere",
+    "atmosphere",
+    "atmosphereSingleLayer",
+)
+_LEAD = "prediction_timedelta"
+
+
+def open_grib(messages: Sequence[Message], source: str) -> Contents:
+    """The messages of all files together, since one alone may not show a forecast."""
+    notes: list[str] = []
+    messages = _usable(messages, source, notes)
+    # ERA5 takes its rain and fluxes from short forecasts, but is one series in time.
+    forecast = any(message.lead and not message.reanalysis for message in messages)
+    if not forecast and any(message.lead for message in messages):
+        notes.append("time: fields from short forecasts placed at their valid time")
+    leads = sorted({message.lead for message in messages}) if forecast else None
+    grids = {key: read_grid(own[0]) for key, own in _grouped(messages, _grid).items()}
+
+    groups: dict[tuple, tuple[dict, dict]] = {}
+    for name, own in _variables(messages):
+        for key, same_grid in _grouped(own, _grid).items():
+            field, labels = _arrange(name, same_grid, leads, grids[key], source, notes)
+            axes = tuple((axis, tuple(values)) for axis, values in labels.items())
+            groups.setdefault((key, axes), ({}, labels))[0][name] = field
+    parts = [
+        xr.Dataset(fields, {**_coordinates(labels), **grids[key]})
+        for (key, _), (fields, labels) in groups.items()
+    ]
+    return Contents(source, parts, notes)
+
+
+def _grid(message: Message) -> str:
+    return message.grid
+
+
+def _grouped(messages: Iterable[Message], key: Callable[[Message], Hashable]) -> dict:
+    groups = collections.defaultdict(list)
+    for message in messages:
+        groups[key(message)].append(message)
+    return dict(groups)
+
+
+def _usable(
+    messages: Sequence[Message], source: str, notes: list[str]
+) -> list[Message]:
+    def fault(message: Message) -> str:
+        faults = []
+        if message.grid_type not in REGULAR_GRIDS:
+            kind = {"reduced_gg": "reduced Gaussian", "sh": "spectral"}
+            faults.append(f"a {kind.get(message.grid_type, message.grid_type)} grid")
+        if message.level_type in _MODEL_LEVELS:
+            faults.append("model levels")
+        if faults:
+            return f"on {' and '.join(faults)}"
+        return "that ecCodes has no name for" if message.name == "unknown" else ""
+
+    faulty = _grouped(messages, fault)
+    usable = faulty.pop("", [])
+    if not usable:
+        raise UserError(
+            f"{source} has only fields {next(iter(faulty))}; request or interpolate it on "
+            "a regular latitude-longitude grid and pressure levels."
+        )
+    for reason, own in faulty.items():
+        names = ", ".join(sorted({message.name for message in own}))
+        notes.append(f"{names}: left out the fields {reason}")
+        logger.warning(f"{source}: left out fields {reason} ({names}).")
+    return usable
+
+
+def _variables(messages: Sequence[Message]) -> list[tuple[str, list[Message]]]:
+    """Names each series. GFS has a `t` on levels, at the ground, at the tropopause..."""
+
+    def kind(message: Message) -> tuple:
+        if message.level_type in _HECTOPASCALS:
+            return ON_LEVELS, 0, message.process
+        return message.level_type, message.level, message.process
+
+    variables: list[tuple[str, list[Message]]] = []
+    for name, same_name in _grouped(messages, lambda message: message.name).items():
+        series = _grouped(same_name, kind)
+        aloft = [key for key in series if key[0] == ON_LEVELS]
+        flat = [key for key in series if key[0] != ON_LEVELS]
+        # The bare name goes to one series on levels, and to one off them if it can.
+        bare = sorted(aloft, key=lambda key: key[2] != "instant")[:1]
+        if not identify(name, ON_LEVELS) and (identify(name) or not aloft):
+            whole = flat if len(flat) == 1 else [x for x in flat if x[0] in _WHOLE]
+            bare += sorted(whole, key=lambda key: key[2] != "instant")[:1]
+        for key, own in series.items():
+            level_type, level, process = key
+            full = name
+            if key not in bare:
+                if level_type == "heightAboveGround":
+                    full += f"_{level:g}m"
+                elif level_type != ON_LEVELS:
+                    full += f"_{level_type}" + (f"_{level:g}" if level else "")
+                if (
+                    sum(other[:2] == key[:2] for other in series) > 1
+                    and process != "instant"
+                ):
+                    full += f"_{process}"
+            summed = process == "accum" or name == "tp"
+            variables += _by_span(full, own) if summed else [(full, own)]
+    return variables
+
+
+def _by_span(name: str, messages: list[Message]) -> list[tuple[str, list[Message]]]:
+    """Totals over each number of hours, apart from those since the forecast's start."""
+    # GRIB 1 forecasts give no span for totals since their start.
+    messages = [x if x.span else x._replace(span=x.lead) for x in messages]
+    running = [message for message in messages if message.span == message.lead]
+    if len({message.span for message in running} - {0}) < 2:
+        running = []
+    spans = {x.span for x in messages if x.span and not (running and x.span == x.lead)}
+    series = [
+        (f"{name}_{span / 3600:g}hr", [x for x in messages if x.span == span])
+        for span in sorted(spans)
+    ]
+    if running or not series:
+        series.append((f"{name}_since_start", running or messages))
+    return series if identify(name) or len(series) > 1 else [(name, messages)]
+
+
+def _arrange(
+    name: str,
+    messages: Sequence[Message],
+    leads: list[int] | None,
+    grid: dict[str, np.ndarray],
+    source: str,
+    notes: list[str],
+) -> tuple[xr.Variable, dict[str, list]]:
+    """A variable and its labels. `leads` is None for analyses."""
+    places: dict[str, list] = {"time": [], "number": [x.member for x in messages]}
+    starts = np.array([x.start for x in messages], "datetime64[s]").astype(np.int64)
+    steps = np.array([message.lead for message in messages])
+    places["time"] = (starts if leads else starts + steps).tolist()
+    if leads:
+        places[_LEAD] = steps.tolist()
+    if messages[0].level_type in _HECTOPASCALS:
+        places["level"] = [x.level * _HECTOPASCALS[x.level_type] for x in messages]
+    labels = {axis: sorted(set(values)) for axis, values in places.items()}
+    if leads and not ((known := identify(name)) and known.kind == "static"):
+        labels[_LEAD] = leads
+
+    slots = collections.defaultdict(list)
+    positions = [np.searchsorted(labels[x], places[x]).tolist() for x in labels]
+    for message, slot in zip(messages, zip(*positions, strict=True), strict=True):
+        slots[slot].append(message)
+    sizes = {axis: len(values) for axis, values in (labels | grid).items()}
+    if absent := int(np.prod([len(x) for x in labels.values()])) - len(slots):
+        notes.append(f"{name}: {absent} fields have no message, and are NaN")
+    if repeated := sum(len(copies) > 1 for copies in slots.values()):
+        notes.append(
+            f"{name}: {repeated} fields are repeated, and NaN if copies differ"
+        )
+        logger.warning(f"{source}: {notes[-1]}.")
+    read = functools.partial(_read, dict(slots), tuple(sizes.values()))
+    field = lazy.from_reader(sizes, np.float32, read, {"units": messages[0].units})
+    return (field.isel(number=0) if sizes["number"] == 1 else field), labels
+
+
+def _coordinates(labels: dict[str, list]) -> dict:
+    coords: dict = {"time": np.array(labels["time"], "datetime64[s]")}
+    members = labels["number"]
+    coords["number"] = members if len(members) > 1 else members[0]
+    if _LEAD in labels:
+        coords[_LEAD] = np.array(labels[_LEAD], "timedelta64[s]")
+    if "level" in labels:
+        coords["level"] = ("level", labels["level"], {"units": "hPa"})
+    return coords
+
+
+def _read(
+    slots: dict[tuple, list[Message]], shape: tuple[int, ...], key: lazy.Key
+) -> np.ndarray:
+    chosen = [np.arange(n)[k].tolist() for n, k in zip(shape, key, strict=True)]
+    values = np.full([len(positions) for positions in chosen], np.nan, np.float32)
+    maps = values.reshape(-1, *values.shape[-2:])
+    for target, slot in zip(maps, itertools.product(*chosen[:-2]), strict=True):
+        copies = [read_map(message) for message in slots.get(slot, [])]
+        if copies and all(np.array_equal(x, copies[0], True) for x in copies[1:]):
+            target[:] = lazy.crop(copies[0], key)
+    return values
