@@ -11,33 +11,18 @@ from tqdm.auto import tqdm
 from neuralwx.data.channels import Channel
 from neuralwx.data.forcings import RADIATION, compute_forcings
 from neuralwx.data.frames import Frames
+from neuralwx.data.moments import (
+    MapSums,
+    moments_of,
+    pair_moments,
+    pair_starts,
+    pool,
+    standard_deviation,
+)
 from neuralwx.data.task import Moments
 from neuralwx.data.times import format_duration
 from neuralwx.errors import UserError
 from neuralwx.geometry.grids import Grid
-
-
-class RunningMoments:
-    """Each channel's mean and variance over finite values (Chan et al. 1979)."""
-
-    def __init__(self, channels: int):
-        self.count, self.mean, self._squares = np.zeros((3, channels))
-
-    def add(self, fields: Float[np.ndarray, "channel latitude longitude"]) -> None:
-        for index, field in enumerate(fields):
-            values = field[np.isfinite(field)].astype(np.float64)
-            if values.size:
-                shift = values.mean() - self.mean[index]
-                share = values.size / (self.count[index] + values.size)
-                self._squares[index] += (
-                    values.size * values.var() + shift**2 * self.count[index] * share
-                )
-                self.mean[index] += shift * share
-                self.count[index] += values.size
-
-    @property
-    def std(self) -> Float[np.ndarray, " channel"]:
-        return np.sqrt(self._squares / np.maximum(self.count, 1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +54,7 @@ def compute_statistics(
     frames: Frames, times: np.ndarray, step: np.timedelta64, samples: int
 ) -> Statistics:
     """From up to `samples` pairs of frames, `step` apart and both among `times`."""
-    firsts = times[np.isin(times + step, times)]
+    firsts = pair_starts(times, step)
     if not len(firsts):
         raise UserError(
             f"No two times of the training period are {format_duration(step)} apart. "
@@ -79,38 +64,38 @@ def compute_statistics(
     pairs = grain.MapDataset.source(firsts).map(
         lambda time: frames[np.array([time, time + step])]
     )
-    values, differences = (RunningMoments(len(frames.channels)) for _ in range(2))
-    totals = np.zeros((len(frames.channels), *frames.grid.shape))
-    counts = np.zeros(totals.shape, np.int32)
+    total = np.zeros((2, 3, len(frames.channels)))
+    maps = MapSums((len(frames.channels), *frames.grid.shape))
     reader = pairs.to_iter_dataset(grain.ReadOptions(2, prefetch_buffer_size=2))
     for first, second in tqdm(reader, "Statistics", len(firsts), leave=False, delay=2):
-        values.add(first)
-        with np.errstate(invalid="ignore"):
-            differences.add(second - first)
-        finite = np.isfinite(first)
-        np.add(totals, first, out=totals, where=finite)
-        counts += finite
-    for channel, count in zip(frames.channels, differences.count, strict=True):
+        total = pool(np.stack([total, pair_moments(first, second)]))
+        maps.add(first)
+    return summarize(frames.channels, total, maps.means)
+
+
+def summarize(
+    channels: Sequence[Channel],
+    moments: Float[np.ndarray, "2 3 channel"],
+    mean_fields: Float[np.ndarray, "channel latitude longitude"],
+) -> Statistics:
+    """From the pooled moments of the values and of their changes."""
+    for channel, count in zip(channels, moments[1, 0], strict=True):
         if not count:
             raise UserError(
                 f"{channel} has no values in the training period. Leave it out with "
                 "data.variables or data.levels, or check data.train_period."
             )
-    table = np.column_stack([values.mean, values.std, differences.std]).tolist()
+    table = np.column_stack([moments[0, 1], *standard_deviation(moments)]).tolist()
     return Statistics(
-        {
-            channel: Moments(*row)
-            for channel, row in zip(frames.channels, table, strict=True)
-        },
-        (totals / np.where(counts, counts, np.nan)).astype(np.float32),
+        {channel: Moments(*row) for channel, row in zip(channels, table, strict=True)},
+        mean_fields,
     )
 
 
 def field_moments(field: np.ndarray) -> Moments:
     """Of a field that is given to a model and not predicted."""
-    moments = RunningMoments(1)
-    moments.add(field.reshape(1, 1, -1))
-    return Moments(float(moments.mean[0]), float(moments.std[0]), 0.0)
+    moments = moments_of(field.reshape(1, 1, -1))
+    return Moments(float(moments[1, 0]), float(standard_deviation(moments)[0]), 0.0)
 
 
 def forcing_moments(names: Sequence[str]) -> dict[Channel, Moments]:
