@@ -55,9 +55,7 @@ def save_dataset(
             dataset.to_netcdf(draft, engine="netcdf4", encoding=encoding)
             return
         for name, field in dataset.data_vars.items():
-            encoding[name]["chunks"] = tuple(
-                1 if axis in _FRAME_AXES else size for axis, size in field.sizes.items()
-            )
+            encoding[name]["chunks"] = frame_chunks(field)
         # Consolidated metadata is outside Zarr 3's specification, and warns there.
         # Chunks of zeros are written too, since an unwritten chunk reads as NaN.
         dataset.to_zarr(
@@ -68,6 +66,10 @@ def save_dataset(
             write_empty_chunks=True,
             align_chunks=True,
         )
+
+
+def frame_chunks(field: xr.DataArray) -> tuple[int, ...]:
+    return tuple(1 if x in _FRAME_AXES else size for x, size in field.sizes.items())
 
 
 @contextlib.contextmanager
@@ -81,17 +83,19 @@ def replacing(path: str | os.PathLike, *, overwrite: bool = False) -> Iterator[P
         try:
             draft = folder / f"new{Path(path).suffix}"
             yield draft
-            # Another process may have taken the path while this one was writing.
-            check_output(path, overwrite)
-            _swap(draft, target, folder / "old")
+            publish(draft, path, overwrite)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
-def _swap(draft: Path, target: Path, aside: Path) -> None:
-    """Renames `draft` to `target`. Only a file can replace a file in one step."""
+def publish(draft: Path, path: str | os.PathLike, overwrite: bool) -> None:
+    """Renames `draft` to `path`. What was there may be left beside the draft."""
+    # Another process may have taken the path while this one was writing.
+    check_output(path, overwrite)
+    target, aside = Path(path).expanduser().resolve(), draft.with_name("old")
+    # Only a file can replace a file in one step.
     try:
         if target.exists() and (target.is_dir() or draft.is_dir()):
             target.rename(aside)

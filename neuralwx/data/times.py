@@ -93,6 +93,17 @@ def parse_starts(value: object, name: str) -> np.ndarray:
     return np.unique(times)
 
 
+def commonest_gap(times: np.ndarray) -> np.timedelta64 | None:
+    """Between distinct, sorted times; None if there is only one."""
+    gaps, counts = np.unique(np.diff(times), return_counts=True)
+    return gaps[np.argmax(counts)].astype("timedelta64[s]") if len(gaps) else None
+
+
+def default_step(gap: np.timedelta64) -> np.timedelta64:
+    """A model's step on data with this gap: six hours, where the data allows."""
+    return gap if 6 * HOUR % gap else 6 * HOUR
+
+
 def within(times: np.ndarray, period: Period) -> np.ndarray:
     return (times >= period[0]) & (times <= period[1])
 

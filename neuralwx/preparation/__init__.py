@@ -1,0 +1,1 @@
+"""Turns users' files into a store that is fast to train on."""
