@@ -10,7 +10,7 @@ from neuralwx.data.names import AXES
 from neuralwx.errors import UserError
 
 _STARTS = ("forecast_reference_time", "init_time", "initial_time", "reftime")
-_HEIGHTS = r"height(_above_ground)?\d*|heightaboveground|level|lev"
+_HEIGHTS = r"height(_above_ground)?\d*|heightaboveground|level|z?lev"
 _MODEL_LEVELS = r"hybrid|sigma|model.?level"
 _AXIS_UNITS = {
     "latitude": r"degrees?_?n(orth)?",
@@ -36,10 +36,10 @@ def renamed(dataset: xr.Dataset, names: Mapping[Hashable, Hashable]) -> xr.Datas
             names.get(axis, axis): size for axis, size in chunks.items()
         }
         variables[names.get(name, name)] = variable
-    coords = {names.get(name, name) for name in dataset.coords}
+    coords = [names.get(name, name) for name in dataset.coords]
     return xr.Dataset(
         {name: x for name, x in variables.items() if name not in coords},
-        {name: x for name, x in variables.items() if name in coords},
+        xr.Coordinates({name: variables[name] for name in coords}, indexes={}),
         dataset.attrs,
     )
 
@@ -72,9 +72,14 @@ def name_axes(dataset: xr.Dataset, source: str, notes: list[str]) -> xr.Dataset:
             )
         dataset = dataset.isel(batch=0, drop=True)
     dataset, height = _without_height(_with_months_apart(dataset, notes))
+    maps = [field for field in dataset.data_vars.variables.values() if field.ndim > 1]
+    used = {axis for field in maps for axis in field.dims}
+    # A file of surface fields may still describe its model's levels.
+    idle = [x for x in _candidates(dataset, "level") if x in set(dataset.dims) - used]
+    dataset = dataset.drop_dims(idle)
     found = _find_axes(dataset)
     _check_grid(dataset, found, source)
-    _check_vertical(dataset, found.get("level"), source)
+    _check_vertical(dataset, used | {found.get("level", "")}, source)
 
     names: dict[Hashable, Hashable] = {}
     for axis, name in found.items():
@@ -203,15 +208,9 @@ def _check_grid(dataset: xr.Dataset, found: dict[str, Hashable], source: str) ->
         )
 
 
-def _check_vertical(dataset: xr.Dataset, level: Hashable, source: str) -> None:
+def _check_vertical(dataset: xr.Dataset, axes: set[Hashable], source: str) -> None:
     """Hybrid levels are often labelled in hPa, but do not lie at those pressures."""
-    used = {
-        axis
-        for field in dataset.data_vars.variables.values()
-        if field.ndim > 2
-        for axis in field.dims
-    }
-    for name in used | ({level} if level else set()):
+    for name in axes:
         attributes = dataset.variables[name].attrs if name in dataset.variables else {}
         words = (name, attributes.get("long_name"), attributes.get("standard_name"))
         if "formula_terms" in attributes or re.search(

@@ -29,6 +29,7 @@ def sort_axes(dataset: xr.Dataset, source: str, notes: list[str]) -> xr.Dataset:
         "latitude": _latitudes,
         "longitude": _longitudes,
     }
+    orders, coords = {}, {}
     for axis, convert in converters.items():
         if axis not in dataset.coords:
             continue
@@ -49,10 +50,12 @@ def sort_axes(dataset: xr.Dataset, source: str, notes: list[str]) -> xr.Dataset:
             values = values[order]
             if axis != "time" and (values[1:] == values[:-1]).any():
                 raise UserError(f"{source} has the same {axis} twice.")
-            dataset = dataset.isel({axis: as_slice(order)})
-        attributes = _ATTRIBUTES.get(axis, {})
-        dataset = dataset.assign_coords({axis: (coordinate.dims, values, attributes)})
-    return dataset
+            orders[axis] = as_slice(order)
+        coords[axis] = coordinate.dims, values, _ATTRIBUTES.get(axis, {})
+    # Built in one step, since each index costs more than the rest of opening a file.
+    variables = dataset.drop_vars(list(coords)).isel(orders, missing_dims="ignore")
+    others = {name: variables.variables[name] for name in variables.coords}
+    return xr.Dataset(variables.data_vars.variables, others | coords, dataset.attrs)
 
 
 def is_global(data: xr.Dataset) -> bool:
@@ -75,6 +78,9 @@ def require_global(data: xr.Dataset, source: str) -> None:
     """Models, scores and regridding all take their grid for the whole sphere."""
     if not is_global(data):
         latitude, longitude = data["latitude"].values, data["longitude"].values
+        # A region that spans Greenwich begins after the widest gap.
+        west = np.diff(longitude, prepend=longitude[-1] - 360).argmax()
+        longitude = np.roll(longitude, -west)
         raise UserError(
             f"{source} does not cover the globe evenly (latitudes {latitude[0]:g} to "
             f"{latitude[-1]:g}, {len(longitude)} longitudes from {longitude[0]:g} to "

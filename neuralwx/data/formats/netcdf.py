@@ -17,7 +17,11 @@ _DEFAULT_FILL = 9.969209968386869e36
 
 def open_netcdf(path: str, source: str, classic: bool) -> Contents:
     dataset = xr.open_dataset(
-        os.path.abspath(path), engine="netcdf4", cache=False, decode_timedelta=False
+        os.path.abspath(path),
+        engine="netcdf4",
+        cache=False,
+        decode_timedelta=False,
+        create_default_indexes=False,
     )
     # The NetCDF library reads the lost end of a classic file as zeros.
     if classic and os.path.getsize(path) < sum(
