@@ -76,7 +76,8 @@ def standardize_parts(
         name
         for part in parts
         for name, field in part.data_vars.variables.items()
-        if field.attrs.get(_KEPT_NAME) == name or (name == "tp" and _is_forecast(part))
+        if field.attrs.get(_KEPT_NAME) == name
+        or (name == "tp" and not _is_hourly(part))
     }
     names = long_names(
         [x for each in places for x in each.items() if x[0] not in unsure]
@@ -124,6 +125,12 @@ def _is_forecast(dataset: xr.Dataset) -> bool:
     )
 
 
+def _is_hourly(dataset: xr.Dataset) -> bool:
+    """Whether `tp` may be ERA5's total: not one since a start, nor a monthly mean."""
+    process = dataset["tp"].attrs.get("GRIB_stepType", "")
+    return not (_is_forecast(dataset) or str(process).startswith("avg"))
+
+
 def _places(dataset: xr.Dataset) -> dict[str, str]:
     """Where each variable lies, as `names.identify` takes it."""
     scalar_level = "level" in dataset.coords and "level" not in dataset.dims
@@ -139,7 +146,7 @@ def _places(dataset: xr.Dataset) -> dict[str, str]:
             # A surface field that was picked out by a level is still one.
             surface = field.sizes["level"] == 1 and identify(str(name)) and not quantity
             place = "" if surface else ON_LEVELS
-        elif scalar_level and quantity:
+        elif scalar_level and quantity and stated != "surface":
             place = ON_LEVELS
         elif (
             "height" in dataset.coords

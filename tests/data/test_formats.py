@@ -257,6 +257,12 @@ def test_grib_copies_that_differ_are_nan_and_a_cut_file_is_refused(
         open_dataset(path)
 
 
+def test_an_unknown_grib_variable_with_a_further_axis_is_refused(clean, tmp_path):
+    maps = [grib_message(clean[PRESSURE][0] + i, shortName="swh") for i in range(2)]
+    with pytest.raises(UserError, match="several fields of swh"):
+        open_dataset(write_grib(tmp_path / "a.grib", maps))
+
+
 def test_the_kept_list_of_a_large_grib_file_follows_changes(
     clean, tmp_path, monkeypatch
 ):
@@ -373,6 +379,7 @@ def test_a_channels_number_is_a_level_or_a_height(clean, tmp_path, names, expect
     ("spoil", "message"),
     [
         (lambda d: d.pop("dhours"), "dhours"),
+        (lambda d: d.update(h5_path="Fields"), "no array 'Fields'"),
         (lambda d: d.update(dhours=2000), "more than a year holds"),
         (lambda d: d["coords"].pop("channel"), "does not label its channel"),
         (lambda d: d["coords"]["lat"].pop(), "5 entries on its lat axis"),

@@ -43,23 +43,43 @@ def open_grib(messages: Sequence[Message], source: str) -> Contents:
     if not forecast and any(message.lead for message in messages):
         notes.append("time: fields from short forecasts placed at their valid time")
     leads = sorted({message.lead for message in messages}) if forecast else None
-    grids = {key: read_grid(own[0]) for key, own in _grouped(messages, _grid).items()}
+    examples = {message.grid: message for message in messages}
+    grids = {key: read_grid(message) for key, message in examples.items()}
+
+    variables = _distinct(_variables(messages), source, notes)
+    shared: dict[str, list] = {_LEAD: leads} if leads else {}
+    # Monthly means of rain are dated hours after the other fields, and so share no time.
+    times = [
+        set(_times(own, forecast))
+        for name, own in variables
+        if not _is_static(name, own)
+    ]
+    if times and not set.intersection(*times):
+        shared["time"] = sorted(set.union(*times))
 
     groups: dict[tuple, tuple[dict, dict]] = {}
-    for name, own in _variables(messages):
-        for key, same_grid in _grouped(own, _grid).items():
-            field, labels = _arrange(name, same_grid, leads, grids[key], source, notes)
+    for name, own in variables:
+        # The two editions give some variables in different units.
+        for key, alike in _grouped(own, lambda x: (x.grid, x.units)).items():
+            field, labels = _arrange(name, alike, shared, grids[key[0]], source, notes)
             axes = tuple((axis, tuple(values)) for axis, values in labels.items())
             groups.setdefault((key, axes), ({}, labels))[0][name] = field
     parts = [
-        xr.Dataset(fields, {**_coordinates(labels), **grids[key]})
+        xr.Dataset(fields, {**_coordinates(labels), **grids[key[0]]})
         for (key, _), (fields, labels) in groups.items()
     ]
     return Contents(source, parts, notes)
 
 
-def _grid(message: Message) -> str:
-    return message.grid
+def _times(messages: Sequence[Message], forecast: bool) -> list[int]:
+    """In seconds: the start of a forecast, or else the valid time."""
+    starts = np.array([x.start for x in messages], "datetime64[s]").astype(np.int64)
+    return (starts if forecast else starts + [x.lead for x in messages]).tolist()
+
+
+def _is_static(name: str, messages: Sequence[Message]) -> bool:
+    known = identify(name, ON_LEVELS if messages[0].level_type in _HECTOPASCALS else "")
+    return known is not None and known.kind == "static"
 
 
 def _grouped(messages: Iterable[Message], key: Callable[[Message], Hashable]) -> dict:
@@ -76,7 +96,9 @@ def _usable(
         faults = []
         if message.grid_type not in REGULAR_GRIDS:
             kind = {"reduced_gg": "reduced Gaussian", "sh": "spectral"}
-            faults.append(f"a {kind.get(message.grid_type, message.grid_type)} grid")
+            faults.append(
+                f"a {kind.get(message.grid_type, repr(message.grid_type))} grid"
+            )
         if message.level_type in _MODEL_LEVELS:
             faults.append("model levels")
         if faults:
@@ -150,26 +172,57 @@ def _by_span(name: str, messages: list[Message]) -> list[tuple[str, list[Message
     return series if identify(name) or len(series) > 1 else [(name, messages)]
 
 
+def _distinct(
+    variables: list[tuple[str, list[Message]]], source: str, notes: list[str]
+) -> list[tuple[str, list[Message]]]:
+    """Leaves out unknown variables with a further axis, such as a wave's frequency."""
+    kept = []
+    for name, own in variables:
+        slots = _grouped(
+            own, lambda x: (x.start, x.lead, x.member, x.level_type, x.level)
+        )
+        copies = next(iter(slots.values()))
+        if identify(name) or len(copies) == 1 or _agreed(copies) is not None:
+            kept.append((name, own))
+        else:
+            notes.append(
+                f"{name}: left out, having several fields for one time and level"
+            )
+            logger.warning(f"{source}: {notes[-1]}.")
+    if not kept:
+        raise UserError(
+            f"{source} has several fields of {variables[0][0]} for one time, level and "
+            "member; split it by what they differ in, with grib_copy."
+        )
+    return kept
+
+
+def _agreed(copies: Sequence[Message]) -> np.ndarray | None:
+    """The map that all the messages hold, if they hold the same."""
+    first, *others = map(read_map, copies)
+    return first if all(np.array_equal(x, first, True) for x in others) else None
+
+
 def _arrange(
     name: str,
     messages: Sequence[Message],
-    leads: list[int] | None,
+    shared: dict[str, list],
     grid: dict[str, np.ndarray],
     source: str,
     notes: list[str],
 ) -> tuple[xr.Variable, dict[str, list]]:
-    """A variable and its labels. `leads` is None for analyses."""
-    places: dict[str, list] = {"time": [], "number": [x.member for x in messages]}
-    starts = np.array([x.start for x in messages], "datetime64[s]").astype(np.int64)
-    steps = np.array([message.lead for message in messages])
-    places["time"] = (starts if leads else starts + steps).tolist()
-    if leads:
-        places[_LEAD] = steps.tolist()
+    """A variable and its labels. `shared` are the labels that all variables take."""
+    places: dict[str, list] = {
+        "time": _times(messages, forecast=_LEAD in shared),
+        "number": [message.member for message in messages],
+    }
+    if _LEAD in shared:
+        places[_LEAD] = [message.lead for message in messages]
     if messages[0].level_type in _HECTOPASCALS:
         places["level"] = [x.level * _HECTOPASCALS[x.level_type] for x in messages]
     labels = {axis: sorted(set(values)) for axis, values in places.items()}
-    if leads and not ((known := identify(name)) and known.kind == "static"):
-        labels[_LEAD] = leads
+    if not _is_static(name, messages):
+        labels |= shared
 
     slots = collections.defaultdict(list)
     positions = [np.searchsorted(labels[x], places[x]).tolist() for x in labels]
@@ -206,7 +259,6 @@ def _read(
     values = np.full([len(positions) for positions in chosen], np.nan, np.float32)
     maps = values.reshape(-1, *values.shape[-2:])
     for target, slot in zip(maps, itertools.product(*chosen[:-2]), strict=True):
-        copies = [read_map(message) for message in slots.get(slot, [])]
-        if copies and all(np.array_equal(x, copies[0], True) for x in copies[1:]):
-            target[:] = lazy.crop(copies[0], key)
+        if slot in slots and (whole := _agreed(slots[slot])) is not None:
+            target[:] = lazy.crop(whole, key)
     return values

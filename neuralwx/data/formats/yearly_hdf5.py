@@ -26,10 +26,15 @@ def open_yearly_hdf5(
     """None for HDF5 of another kind. What a file says of itself goes before data.json."""
     path = os.path.abspath(path)
     description = _description(path)
-    key = description.get("h5_path", "fields")
+    key = str(description.get("h5_path", "fields"))
     given = description.get("coords") or description.get("coord") or {}
     with h5py.File(path, "r") as file:
         if not isinstance(array := file.get(key), h5py.Dataset):
+            if "h5_path" in description and "_NCProperties" not in file.attrs:
+                raise UserError(
+                    f"{source} has no array {key!r}, the h5_path of its description; "
+                    f"it has {', '.join(file)}."
+                )
             return None
         shape, dtype, chunks = array.shape, array.dtype, array.chunks
         labels: dict = {
@@ -52,6 +57,10 @@ def open_yearly_hdf5(
             raise UserError(
                 f"{source} has {size} entries on its {name} axis, but its description "
                 f"lists {len(values)}."
+            )
+        if name != "channel" and np.asarray(values).dtype.kind not in "fiu":
+            raise UserError(
+                f"{source} is described with a {name} that is not a number."
             )
     notes: list[str] = []
     if seconds is None:
@@ -99,7 +108,7 @@ def _times_of_year(path: str, source: str, hours: object, count: int) -> np.ndar
         raise UserError(f"{source} has no times; name it for its year, as in 2018.h5.")
     if not isinstance(hours, int | float) or not hours > 0:
         raise UserError(
-            f"{source} has no times; give the hours between them as dhours in data.json."
+            f"{source} has no times; give data.json a number of hours as dhours."
         )
     year = np.datetime64(years[0])
     times = year + np.arange(count) * np.timedelta64(round(hours * 3600), "s")
