@@ -419,3 +419,14 @@ def test_fields_say_how_many_times_share_a_chunk(clean, tmp_path, form, count):
         assert each.total_precipitation_6hr.encoding == expected
         assert each.total_precipitation_12hr.encoding == expected
         assert each.temperature.encoding == each.land_sea_mask.encoding == {}
+
+
+def test_grib_variables_with_no_time_in_common_keep_their_own(clean, tmp_path):
+    maps = clean[PRESSURE]
+    messages = [
+        grib_message(maps[0], shortName="msl"),
+        grib_message(maps[1], shortName="sp"),
+    ]
+    opened = open_dataset(write_grib(tmp_path / "monthly.grib", messages))
+    np.testing.assert_allclose(opened[PRESSURE], [maps[0], maps[1] * np.nan], 1e-6)
+    np.testing.assert_allclose(opened.surface_pressure[1], maps[1], 1e-6)

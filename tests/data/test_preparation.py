@@ -10,6 +10,7 @@ import pytest
 import xarray as xr
 import zarr
 from data.layouts import MAP, PRESSURE, north_first, write
+from filelock import FileLock
 
 from neuralwx import UserError, open_dataset, prepare_dataset
 from neuralwx.data.channels import channels_of
@@ -323,3 +324,10 @@ def test_the_command_describes_and_refuses(command, clean, tmp_path):
     assert list(tmp_path.iterdir()) == [path]
     result = command("prepare", path, "--gird=8x4")
     assert result.returncode == 2 and "--gird" in result.stderr
+
+
+def test_two_runs_never_write_one_store(clean, tmp_path):
+    out = tmp_path / "out.zarr"
+    draft_of(out).mkdir()
+    with FileLock(draft_of(out) / "lock"), pytest.raises(UserError, match="Another"):
+        prepare(clean, out)
