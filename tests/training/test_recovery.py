@@ -1,37 +1,13 @@
 import dataclasses
 import re
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import toy
+from toy import FAULTS, faulty
 
 from neuralwx.training.checkpoints import Checkpoints
 from neuralwx.training.recovery import Restarts, TrainingDiverged
-
-FAULTS = {
-    "nan": lambda loss, model: loss * jnp.nan,
-    "infinite": lambda loss, model: loss + jnp.inf,
-    "gradient": lambda loss, model: loss + jnp.sqrt(0 * model.bias[...]),
-    "spike": lambda loss, model: loss * 1000,
-}
-
-
-def faulty(kind, *moments):
-    """The toy objective, spoilt at each (step, restarts so far), known by its noise."""
-    root = jax.random.key(toy.OPTIONS.seed)
-    keys = [jax.random.fold_in(jax.random.fold_in(root, k), n - 1) for n, k in moments]
-    marked = jnp.stack([jax.random.split(key, 4)[0] for key in keys])
-
-    def objective(model, batch, keys):
-        loss, metrics = toy.objective(model, batch, keys)
-        spoil = (marked == keys[0]).any()
-        return jax.lax.cond(
-            spoil, lambda: FAULTS[kind](loss, model), lambda: loss
-        ), metrics
-
-    return objective
 
 
 def run_with(run, objective, steps=20, **options):
@@ -44,13 +20,12 @@ def returns(caplog):
     return [int(step) for step in re.findall(r"Resuming from step (\d+)", caplog.text)]
 
 
-def assert_nothing_spoilt(run, like):
+def assert_nothing_spoilt(run):
     checkpoints = Checkpoints(run)
     for step in checkpoints.steps:
-        assert all(
-            np.isfinite(x).all()
-            for x in jax.tree.leaves(checkpoints.restore(step, like))
-        )
+        for item in ("weights", "ema", "optimizer"):
+            arrays = checkpoints.read(step, item).values()
+            assert arrays and all(np.isfinite(x).all() for x in arrays)
 
 
 @pytest.fixture(autouse=True)
@@ -66,14 +41,14 @@ def calm(tmp_path_factory):
 
 @pytest.mark.parametrize("kind", FAULTS)
 def test_a_fault_rolls_back_and_takes_another_path(tmp_path, caplog, calm, kind):
-    state = run_with(tmp_path, faulty(kind, (12, 0)))
+    run_with(tmp_path, faulty(kind, (12, 0)))
     rows = toy.history(tmp_path, "train")
     assert returns(caplog) == [8]
     assert [row["step"] for row in rows] == list(range(1, 21))
     losses, usual = ([row["loss"] for row in each] for each in (rows, calm[1]))
     assert losses[:8] == pytest.approx(usual[:8]) and max(losses) < 100
     assert [row["index"] for row in rows[8:]] != [row["index"] for row in calm[1][8:]]
-    assert_nothing_spoilt(tmp_path, state)
+    assert_nothing_spoilt(tmp_path)
 
 
 def test_a_fault_between_log_lines_is_seen(tmp_path, caplog):
@@ -99,7 +74,7 @@ def test_a_fault_that_always_returns_goes_further_back_then_stops(
     assert (
         Checkpoints(tmp_path).steps[-1] == 15
     )  # The best. Step 16 made the bad weights.
-    assert_nothing_spoilt(tmp_path, calm[0])
+    assert_nothing_spoilt(tmp_path)
 
 
 def test_the_count_clears_after_progress(tmp_path, caplog):

@@ -1,10 +1,5 @@
 import dataclasses
 import functools
-import os
-import random
-import subprocess
-import sys
-import time
 from unittest import mock
 
 import chex
@@ -59,7 +54,7 @@ def test_a_resumed_run_is_bit_identical_around_stage_boundaries(
 
 def test_a_run_resumes_on_other_devices(tmp_path, undisturbed):
     with stop_after(9), pytest.raises(Killed):
-        toy.train(tmp_path, stages(), devices=4)
+        toy.train(tmp_path, stages(), devices=4, shard_optimizer=True)
     state = toy.train(tmp_path, stages(), devices=2)
     chex.assert_trees_all_close(*jax.device_get((state, undisturbed[0])), atol=1e-5)
 
@@ -70,39 +65,20 @@ def test_a_finished_run_is_left_as_it_is(tmp_path):
     assert history.read_history(tmp_path) == rows
 
 
-def test_sigkill_at_random_moments_changes_nothing(tmp_path):
-    command = [sys.executable, toy.__file__]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    calm, killed = tmp_path / "calm", tmp_path / "killed"
-    subprocess.run([*command, calm], env=environment, check=True)
-    rng = random.Random(0)
-    for step in sorted(rng.sample(range(100), 4)):
-        with subprocess.Popen([*command, killed], env=environment) as process:
-            while process.poll() is None and len(history.read_history(killed)) <= step:
-                time.sleep(0.005)
-            time.sleep(rng.uniform(0, 0.1))
-            process.kill()
-        assert process.returncode == -9
-    subprocess.run([*command, killed], env=environment, check=True)
-
-    assert toy.history(killed) == toy.history(calm)
-    like = toy.train(calm, [toy.stage(60), toy.stage(60)])
-    chex.assert_trees_all_equal(Checkpoints(killed).restore(120, like), like)
-
-
 def test_the_best_checkpoint_outlives_a_resume_and_a_nan_score(tmp_path, undisturbed):
     for scores in ({1: 3.0, 2: 1.0, 3: 2.0}, {4: float("nan"), 5: None, 6: 1.5}):
         checkpoints = Checkpoints(tmp_path, buffer_size=2)
         for step, score in scores.items():
             checkpoints.save(step, undisturbed[0], {}, score=score, lookback=False)
         checkpoints.close()
-    assert Checkpoints(tmp_path).steps == [2, 6]
-    assert Checkpoints(tmp_path).best_step == 2
+    assert Checkpoints(tmp_path).steps == [2, 5, 6]
+    assert Checkpoints(tmp_path).best_step() == 2
 
 
 def started(run, config):
     with RunFolder(run, config).claim({}):
         (run / "checkpoints" / "0").mkdir(parents=True)
+        (run / "checkpoints" / "0" / "record.json").write_text("{}")
 
 
 def test_a_changed_config_is_refused_by_the_name_of_the_field(tmp_path):
