@@ -7,7 +7,15 @@ import argparse
 import functools
 import json
 
-from benchmarks import accelerator, gencast, graphcast, loader, neuralgcm, presets
+from benchmarks import (
+    accelerator,
+    gencast,
+    graphcast,
+    loader,
+    neuralgcm,
+    preparation,
+    presets,
+)
 
 BENCHMARKS = {
     "graphcast-train": graphcast.train,
@@ -19,6 +27,7 @@ BENCHMARKS = {
     "gencast-scaling": gencast.scaling,
     "neuralgcm-forecast": neuralgcm.forecast,
     "loader": loader.run,
+    "preparation": preparation.scaling,
     "presets": presets.run,
     "accelerator": accelerator.run,
     "accelerator-small": functools.partial(accelerator.run, small=True),

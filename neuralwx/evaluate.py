@@ -21,6 +21,9 @@ flags.DEFINE_string(
     "the climatology.",
     flag_values=FLAGS,
 )
+flags.DEFINE_string(
+    "rename", "", "For the truth: old=new,old2=new2.", flag_values=FLAGS
+)
 flags.DEFINE_string("out", None, "The folder to write in.", flag_values=FLAGS)
 flags.DEFINE_bool(
     "overwrite", False, "Replace earlier scores and report.", flag_values=FLAGS
@@ -33,10 +36,17 @@ def main() -> None:
             f"--{missing[0]} is required: --forecast=OUT.zarr --truth=PATHS --out=DIR"
         )
 
+    from neuralwx.data.names import parse_rename
     from neuralwx.verification.evaluation import evaluate
     from neuralwx.verification.tables import summary
 
-    scores = evaluate(FLAGS.forecast, FLAGS.truth, FLAGS.out, overwrite=FLAGS.overwrite)
+    scores = evaluate(
+        FLAGS.forecast,
+        FLAGS.truth,
+        FLAGS.out,
+        overwrite=FLAGS.overwrite,
+        rename=parse_rename(FLAGS.rename),
+    )
     print(summary(scores))
     print(f"Wrote {Path(FLAGS.out, 'report.html')}, with scores.nc and scores.csv.")
 

@@ -40,6 +40,9 @@ _DATA = flags.DEFINE_string(
     flag_values=FLAGS,
     required=True,
 )
+_RENAME = flags.DEFINE_string(
+    "rename", "", "For the data: old=new,old2=new2.", flag_values=FLAGS
+)
 _START = flags.DEFINE_string(
     "start",
     None,
@@ -98,6 +101,8 @@ def main() -> None:
 
 
 def _forecast() -> None:
+    from neuralwx.data.names import parse_rename
+    from neuralwx.data.opening import open_global
     from neuralwx.data.saving import check_output, save_dataset
     from neuralwx.inference.loading import load
     from neuralwx.parallel.compilation import cache_compilations
@@ -112,7 +117,7 @@ def _forecast() -> None:
         precision=_PRECISION.value,
     )
     forecast = model.forecast(
-        _DATA.value,
+        open_global(_DATA.value, parse_rename(_RENAME.value)),
         start=_START.value,
         lead=_LEAD.value,
         members=_MEMBERS.value,

@@ -126,7 +126,12 @@ def _is_forecast(dataset: xr.Dataset) -> bool:
 
 
 def _is_hourly(dataset: xr.Dataset) -> bool:
-    """Whether `tp` may be ERA5's total: not one since a start, nor a monthly mean."""
+    """Whether `tp` may be ERA5's total: not one since a start, nor a monthly mean.
+
+    ERA5-Land's is summed from midnight, and only its 0.1° grid tells it apart.
+    """
+    if np.isclose(np.diff(dataset["latitude"].values[:2]), 0.1, atol=1e-3).any():
+        return False
     process = dataset["tp"].attrs.get("GRIB_stepType", "")
     return not (_is_forecast(dataset) or str(process).startswith("avg"))
 

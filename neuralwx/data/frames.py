@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 
 from neuralwx.data.channels import Channel, by_variable, level_index, require
 from neuralwx.data.kept import KeptFrames
-from neuralwx.data.lazy import as_slice
+from neuralwx.data.lazy import as_slice, times_per_chunk
 from neuralwx.data.opening import read
 from neuralwx.data.precipitation import with_precipitation_totals
 from neuralwx.data.task import Task
@@ -79,10 +79,7 @@ class Frames:
         self.times, self._indices = times[counts == 1], first[counts == 1]
         self.frame_bytes = 4 * math.prod(self._shape)
         self.capacity, count = budget // self.frame_bytes, data.sizes["time"]
-        self.chunk_length = max(
-            data[name].encoding.get("preferred_chunks", {}).get("time", 1)
-            for name in self._positions
-        )
+        self.chunk_length = max(times_per_chunk(data[name]) for name in self._positions)
         # A run is read on the data's own grid, which may be much finer.
         fits = min(_FEWEST_RUNS * self.chunk_length, count) <= self.capacity
         self.source_bytes = self._data.nbytes // count

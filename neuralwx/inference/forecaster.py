@@ -10,7 +10,7 @@ import xarray as xr
 
 from neuralwx.data.channels import Channel
 from neuralwx.data.frames import adopt_grid
-from neuralwx.data.opening import Paths, open_dataset
+from neuralwx.data.opening import Paths, open_dataset, open_global
 from neuralwx.data.times import count_steps, format_duration, parse_duration
 from neuralwx.errors import UserError
 from neuralwx.geometry.grids import Grid
@@ -96,7 +96,7 @@ class Forecaster:
         """
         if not 0 <= seed < 2**32:
             raise UserError(f"seed is {seed}. Give one from 0 to {2**32 - 1}.")
-        data = open_dataset(data)
+        data = open_global(data)
         self._adapt(data)
         variant = surface_pressure, fix_mean_pressure
         blueprint = (

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 import xarray as xr
@@ -17,7 +18,12 @@ _FILES = ("scores.nc", "scores.csv", "report.html")
 
 
 def evaluate(
-    forecast: Paths, truth: Paths, out: str | os.PathLike, *, overwrite: bool = False
+    forecast: Paths,
+    truth: Paths,
+    out: str | os.PathLike,
+    *,
+    overwrite: bool = False,
+    rename: Mapping[str, str] | None = None,
 ) -> xr.Dataset:
     """Writes scores.nc, scores.csv and report.html in `out`, and returns the scores.
 
@@ -25,7 +31,7 @@ def evaluate(
     """
     out = Path(out).expanduser()
     _check_free(out, overwrite)
-    pairing = pair(forecast, truth)
+    pairing = pair(forecast, truth, rename)
     named = isinstance(forecast, str | os.PathLike)
     title = f"Verification of {Path(str(forecast)).name if named else 'a forecast'}"
     try:

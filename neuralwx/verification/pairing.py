@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ import xarray as xr
 from jaxtyping import Bool, Float
 
 from neuralwx.data.lazy import as_slice
-from neuralwx.data.opening import Paths, open_dataset, read
+from neuralwx.data.opening import Paths, open_global, read
 from neuralwx.data.precipitation import with_precipitation_totals
 from neuralwx.errors import UserError
 from neuralwx.geometry.grids import Grid
@@ -83,10 +83,12 @@ class Pairing:
             yield forecast.isel(level=block), TruthReader(truth.isel(level=block), grid)
 
 
-def pair(forecast: Paths, truth: Paths) -> Pairing:
-    """Opens the two and matches them by name, level and valid time."""
+def pair(
+    forecast: Paths, truth: Paths, rename: Mapping[str, str] | None = None
+) -> Pairing:
+    """Opens the two, with `rename` for the truth, and matches names, levels and times."""
     names = _describe("forecast", forecast), _describe("truth", truth)
-    predicted, observed = open_dataset(forecast), open_dataset(truth)
+    predicted, observed = open_global(forecast), open_global(truth, rename)
     _check_axes(predicted, observed, *names)
     observed = with_precipitation_totals(observed, map(str, predicted.data_vars))
     predicted, observed = _share_fields(predicted, observed, *names)

@@ -11,7 +11,8 @@ import xarray as xr
 from neuralwx.data.channels import Channel, channels_of
 from neuralwx.data.forcings import COMPUTED, DAY_PROGRESS, RADIATION, YEAR_PROGRESS
 from neuralwx.data.held_suarez import cached_simulation
-from neuralwx.data.opening import open_dataset
+from neuralwx.data.names import parse_rename
+from neuralwx.data.opening import open_global
 from neuralwx.data.precipitation import with_precipitation_totals
 from neuralwx.data.times import (
     HOUR,
@@ -36,6 +37,7 @@ class DataOptions:
     """The fields of `config.data`.
 
     Attributes:
+      rename: stored names and the library's for them, as in "TEMP=temperature,y=latitude".
       variables: to predict or, if they have no time axis, to be given; all if empty.
       levels: in hPa; all if empty.
       grid: the model's, such as "360x181" or "TL63"; the data's if empty.
@@ -54,6 +56,7 @@ class DataOptions:
 
     path: str = ""
     eval_path: str = ""
+    rename: str = ""
     train_period: str = ""
     eval_period: str = ""
     variables: tuple[str, ...] = ()
@@ -223,7 +226,10 @@ def choose_channels(
 
 def _open(options: DataOptions, field: str) -> xr.Dataset:
     path = getattr(options, field)
-    data = open_dataset(cached_simulation() if path == SIMULATED else path)
+    data = open_global(
+        cached_simulation() if path == SIMULATED else path,
+        parse_rename(options.rename, "data.rename"),
+    )
     if "time" not in data.dims:
         raise UserError(f"data.{field}={path} has no time axis.")
     return with_precipitation_totals(data, options.variables + options.output_only)

@@ -14,6 +14,7 @@ from neuralwx.data.statistics import (
     field_moments,
     forcing_moments,
 )
+from neuralwx.data.stored_statistics import stored_statistics
 from neuralwx.data.task import Task
 from neuralwx.data.times import format_duration
 from neuralwx.data.windows import Window, Windows, whole_starts, window_offsets
@@ -47,9 +48,10 @@ def measure_task(options: DataOptions, train: Split, grid: Grid) -> tuple[Task, 
             f"data.patchy has {name}, which is not among the predicted variables."
         )
     frames = frames_of(options, train, channels + prescribed, grid)
-    statistics = compute_statistics(
-        frames, train.times[frames.has(train.times)], step, options.statistics_samples
-    )
+    times = train.times[frames.has(train.times)]
+    statistics = stored_statistics(
+        train.data, frames, times, step
+    ) or compute_statistics(frames, times, step, options.statistics_samples)
     static = {
         channel: read_static(train.data, channel, grid) for channel in static_channels
     }

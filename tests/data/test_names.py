@@ -137,3 +137,9 @@ def test_rename_names_variables_and_axes_and_units_follow(clean, tmp_path):
 def test_a_mistyped_rename_is_refused(text):
     with pytest.raises(UserError, match="--rename"):
         parse_rename(text)
+
+
+def test_rain_on_the_grid_of_era5_land_is_not_taken_to_be_hourly():
+    coords = {"latitude": [50.2, 50.1, 50.0], "longitude": [0.0, 0.1, 0.2]}
+    data = xr.Dataset({"tp": (tuple(coords), np.ones((3, 3)), {"units": "m"})}, coords)
+    assert list(open_dataset(data)) == ["tp"]
