@@ -20,7 +20,7 @@ from neuralwx.data.names import QUANTITIES
 from neuralwx.geometry.grids import Grid
 from neuralwx.models.simulator import Simulator
 from neuralwx.parallel.mesh import create_mesh
-from neuralwx.training.estimates import estimate, trace_update
+from neuralwx.training.estimates import estimate
 from neuralwx.training.run_folder import RunFolder
 from neuralwx.training.state import weights_of, with_weights
 from neuralwx.weather.experiment import Plan, plan_run
@@ -96,7 +96,7 @@ def _measure(name: str) -> dict[str, Any]:
         "grid_points": math.prod(plan.blueprint.task.grid.shape),
     }
     for model, mesh in on_meshes(name, plan, list(LAYOUTS[name])):
-        cost = estimate(trace_update(model, plan.stages[0], mesh, plan.options), mesh)
+        cost = estimate(model, plan.stages[0], mesh, plan.options)
         gathers = [x.values for x in cost.collectives if x.kind == "all-gather"]
         results[f"{mesh.size} devices"] = {
             "tflop": round(cost.operations / 1e12, 1),

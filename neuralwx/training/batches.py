@@ -5,6 +5,7 @@ import contextlib
 import functools
 import itertools
 import logging
+import math
 import time
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -24,8 +25,8 @@ from neuralwx.training.stages import MapSource, Objective, Source
 logger = logging.getLogger(__name__)
 
 _THREADS = 8
-# Batches are read ahead as far as both of these allow, and always by one.
-_BATCHES_AHEAD, _BYTES_AHEAD = 4, 2**29
+# Batches are read ahead as far as both of these allow on a device, and always by one.
+_BATCHES_AHEAD, _BYTES_AHEAD = 4, 2**28
 # Examples tried in place of an unusable one, before the source is given up.
 _STAND_INS = 64
 _SECONDS_BEFORE_RETRIES = (1, 4, 15)
@@ -40,6 +41,18 @@ class Batch(NamedTuple):
 
     arrays: PyTree
     attempts: Indices
+
+
+def bytes_on_a_device(batch: PyTree) -> int:
+    return sum(
+        math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
+        for x in jax.tree.leaves(batch)
+    )
+
+
+def batches_ahead(batch: PyTree) -> int:
+    fitting = _BYTES_AHEAD // (bytes_on_a_device(batch) or 1)
+    return min(max(fitting, 1), _BATCHES_AHEAD)
 
 
 def blocks_of(source: Source, mesh: Mesh) -> Blocks | None:
@@ -113,8 +126,7 @@ class Feeder:
                 while not is_agreed:
                     attempts, is_agreed = _agree(future := load(indices, attempts))
                 arrays = future.result().arrays
-                size = sum(x.nbytes for x in jax.tree.leaves(arrays)) or 1
-                ahead = np.clip(_BYTES_AHEAD // size, 1, _BATCHES_AHEAD)
+                ahead = batches_ahead(arrays)
                 read_ahead()
                 yield Batch(arrays, attempts)
 

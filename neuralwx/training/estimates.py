@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 from neuralwx.parallel.costs import Collective, collectives, matrix_operations
 from neuralwx.parallel.placement import shapes_of, shardings_of
-from neuralwx.training.batches import Feeder
+from neuralwx.training.batches import Feeder, batches_ahead, bytes_on_a_device
 from neuralwx.training.options import TrainingOptions
 from neuralwx.training.stages import Stage
 from neuralwx.training.state import Skeleton, state_shapes, weights_of
@@ -23,11 +23,13 @@ class Estimate:
     Attributes:
       operations: of matrix products and convolutions.
       held_bytes: weights, their average, the optimiser's state, constants and a batch.
+      waiting_bytes: the batches of later updates.
     """
 
     operations: float
     held_bytes: int
     temporary_bytes: int
+    waiting_bytes: int
     collectives: Sequence[Collective]
 
     @property
@@ -51,7 +53,11 @@ def trace_update(
     )
 
 
-def estimate(traced: Any, mesh: Mesh) -> Estimate:
+def estimate(
+    model: nnx.Module, stage: Stage, mesh: Mesh, options: TrainingOptions
+) -> Estimate:
+    traced = trace_update(model, stage, mesh, options)
+    batch = Feeder(stage.source, mesh, options.batch_size).shapes()
     compiled = traced.lower().compile()
     memory = compiled.memory_analysis()
     new_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
@@ -59,6 +65,7 @@ def estimate(traced: Any, mesh: Mesh) -> Estimate:
         matrix_operations(traced.jaxpr) / mesh.size,
         memory.argument_size_in_bytes + new_outputs,
         memory.temp_size_in_bytes,
+        (1 + batches_ahead(batch)) * bytes_on_a_device(batch),
         collectives(compiled.as_text(), mesh.size),
     )
 
@@ -74,21 +81,22 @@ def estimates_table(
         + (f", which has {limit / 2**20:,.0f} MiB" if limit else "")
         + f". For each of {mesh.size} device(s), in one update:"
     )
-    names = "stage", "updates", "parameters", "learned", "GFLOP"
-    names += "held MiB", "temporary MiB", "total MiB", "sent MiB"  # type: ignore[assignment]
+    memory = "held", "temporary", "waiting", "total", "sent"
+    names = ["stage", "updates", "parameters", "learned", "GFLOP"]
+    names += [f"{name} MiB" for name in memory]
 
     def row(cells: Sequence[str]) -> str:
         return "  ".join(map(str.rjust, cells, (max(len(x), 11) for x in names)))
 
     yield row(names)
     for index, stage in enumerate(stages):
-        cost = estimate(trace_update(model, stage, mesh, options), mesh)
-        total = cost.held_bytes + cost.temporary_bytes
+        cost = estimate(model, stage, mesh, options)
+        parts = cost.held_bytes, cost.temporary_bytes, cost.waiting_bytes
         counts = (
             sum(x.size for x in weights_of(model, only).values())
             for only in (..., stage.trainable)
         )
-        sizes = cost.held_bytes, cost.temporary_bytes, total, cost.sent_bytes
+        sizes = *parts, (total := sum(parts)), cost.sent_bytes
         cells = [
             *(f"{count:,}" for count in (index, stage.steps, *counts)),
             f"{cost.operations / 1e9:,.3f}",

@@ -1,6 +1,5 @@
 """The training loop."""
 
-import collections
 import contextlib
 import functools
 import itertools
@@ -43,10 +42,6 @@ from neuralwx.training.stopping import Terminated, catching_sigterm
 from neuralwx.training.update import Clock, compile_update
 
 logger = logging.getLogger(__name__)
-
-# How far the host may run ahead of the devices. Each update in flight holds a batch,
-# and must end before a run that is told to stop can save.
-_UPDATES_IN_FLIGHT = 2
 
 
 def fit(
@@ -232,7 +227,6 @@ class _Trainer:
     def advance(self, batches: Iterator[Batch], stop: int) -> dict[str, float]:
         """Updates until step `stop`, then checks them all. Gives the last one's numbers."""
         results: list[Any] = []
-        in_flight: collections.deque[Any] = collections.deque()
         with self.stopwatch.stepping(stop - self.step):
             while self.step < stop:
                 self.profiler.before(self.step + 1, self.state)
@@ -259,10 +253,10 @@ class _Trainer:
                 )
                 self.step += 1
                 self.bar.update()
+                # The host stays one update ahead. Each more would hold a batch, and delay
+                # a run that is told to stop.
+                jax.block_until_ready(results[-1:])
                 results.append(numbers)
-                in_flight.append(numbers["loss"])
-                if len(in_flight) > _UPDATES_IN_FLIGHT:
-                    in_flight.popleft().block_until_ready()
             return self.check(results)[-1] | summarize(jax.device_get(metrics))
 
     def check(self, results: list[Any]) -> list[dict[str, float]]:

@@ -65,7 +65,7 @@ def test_resuming_on_changed_data_or_with_too_few_steps_changes_nothing(
     with pytest.raises(UserError, match="has made 20 already"):
         train("graphcast:tiny", "~/run", f"data.path={waves_path}", "steps=5")
     monkeypatch.setattr(
-        "neuralwx.weather.selection.open_dataset", lambda path: waves(90)
+        "neuralwx.weather.selection.open_global", lambda path, rename: waves(90)
     )
     with pytest.raises(UserError, match="began with training on 72 times"):
         train("graphcast:tiny", run, f"data.path={waves_path}")
