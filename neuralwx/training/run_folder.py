@@ -32,7 +32,7 @@ _CONTENTS = (CHECKPOINTS, METRICS, RESTARTS, MODEL, PROFILE, REPORT, CONFIG)
 _FREE_FIELDS = {
     "steps", "microbatch_size", "mesh", "log_every", "eval_every", "checkpoint_every",
     "lookback_steps", "max_restarts", "spike_factor", "profile_start", "profile_steps",
-    "rematerialize", "shard_optimizer",
+    "rematerialize", "shard_optimizer", "data.memory_gb",
 }  # fmt: skip
 
 
@@ -170,7 +170,7 @@ class RunFolder:
         for name in sorted(stored.keys() | current.keys()):
             before, now = stored.get(name), current.get(name)
             field = re.sub(r"^phases\[\d+\]\.rematerialize$", "rematerialize", name)
-            if before != now and field.split(".")[0] not in _FREE_FIELDS:
+            if before != now and not {field, field.split(".")[0]} & _FREE_FIELDS:
                 raise UserError(
                     f"{name} is {now!r}, but the run in {self.path} was started with "
                     f"{before!r}. Set it back to resume, or use another --workdir."
