@@ -127,6 +127,7 @@ def _forecast() -> None:
         fix_mean_pressure=FLAGS.fix_mean_pressure,
         x=_X.value,
         y=_Y.value,
+        leader_only=True,
     )
     on_leader(lambda: save_dataset(forecast, _OUT.value, overwrite=_OVERWRITE.value))
     logging.getLogger("neuralwx").info(f"Wrote {_OUT.value}")

@@ -8,9 +8,9 @@ import shutil
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import filelock
 from upath import UPath
@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 Location: TypeAlias = Path | UPath
 
 _LEASE_RENEWAL_SECONDS = 10.0
+_SECONDS_BEFORE_RETRIES = (1, 4, 15)
 
 
 def locate(path: str | os.PathLike[str] | Location) -> Location:
@@ -46,6 +47,22 @@ def address(path: Location) -> str:
     return str(path.resolve() if isinstance(path, Path) else path).removeprefix(
         "file://"
     )
+
+
+def patiently(read: Callable[[], Any], what: object) -> Any:
+    """Outlasts a passing error, and says so."""
+    for seconds in _SECONDS_BEFORE_RETRIES:
+        try:
+            return read()
+        except (OSError, UserError) as error:
+            logger.warning(
+                f"Reading {what} failed, and is tried again in {seconds} s: {error}"
+            )
+            time.sleep(seconds)
+    try:
+        return read()
+    except OSError as error:
+        raise UserError(f"Cannot read {what}: {error}.") from error
 
 
 def write_atomically(path: Location, content: bytes) -> None:
@@ -115,7 +132,7 @@ def _leased(path: UPath) -> Iterator[None]:
         for count in itertools.count():
             if released.wait(_LEASE_RENEWAL_SECONDS):
                 return
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(Exception):  # Those of gcsfs are no `OSError`.
                 path.write_bytes(b"%s %d" % (token, count))
 
     if found := read():
@@ -133,7 +150,8 @@ def _leased(path: UPath) -> Iterator[None]:
     finally:
         released.set()
         thread.join()
-        path.unlink(missing_ok=True)
+        if read().startswith(token):
+            path.unlink()
 
 
 def _write_through(path: Path, mode: str, content: bytes) -> None:

@@ -3,6 +3,7 @@
 python -m neuralwx.train --config=graphcast:small [--workdir=RUN] [--config.a.b=value ...]
 """
 
+import os
 from collections.abc import Sequence
 
 from absl import flags
@@ -63,9 +64,9 @@ def _train(overrides: Sequence[str]) -> None:
         )
     workdir = _WORKDIR.value or f"runs/{config_name(_CONFIG.value)}"
     cache_compilations()
-    config.experiment(
-        config, RunFolder(workdir, config, _OVERWRITE.value, _DRY_RUN.value)
-    )
+    # A job that Slurm has requeued must not delete what it has done.
+    overwrite = _OVERWRITE.value and not int(os.environ.get("SLURM_RESTART_COUNT", "0"))
+    config.experiment(config, RunFolder(workdir, config, overwrite, _DRY_RUN.value))
 
 
 def run() -> None:

@@ -56,7 +56,7 @@ def standardize(dataset: xr.Dataset, source: str) -> xr.Dataset:
 def standardize_parts(
     contents: Contents, rename: Mapping[str, str]
 ) -> list[xr.Dataset]:
-    """The parts in the conventions, ready to be merged. No field is read.
+    """The parts in the conventions, ready to be merged. Only a bare `z` is read.
 
     Variables have ERA5's long names and SI units. Axes ascend, in the order time,
     number, prediction_timedelta, level (hPa), latitude, longitude (in [0, 360)).
@@ -72,12 +72,14 @@ def standardize_parts(
     if not parts:
         raise UserError(f"{source} has no variable on its latitudes and longitudes.")
     places = [_places(part) for part in parts]
+    is_z_unplaced = {each["z"] for each in places if "z" in each} == {""}
     unsure = contents.unsure | {
         name
         for part in parts
         for name, field in part.data_vars.variables.items()
         if field.attrs.get(_KEPT_NAME) == name
         or (name == "tp" and not _is_hourly(part))
+        or (name == "z" and is_z_unplaced and not _is_orography(field))
     }
     names = long_names(
         [x for each in places for x in each.items() if x[0] not in unsure]
@@ -86,6 +88,10 @@ def standardize_parts(
         notes.append(
             "tp: keeps its name, since the file does not say over how many hours it is "
             "summed; rename it, as in tp=total_precipitation_6hr"
+        )
+    if "z" in unsure - contents.unsure:
+        notes.append(
+            "z: keeps its name, since it is no orography and its level is not given"
         )
     originals = {new: old for old, new in rename.items()}
     return [
@@ -132,8 +138,25 @@ def _is_hourly(dataset: xr.Dataset) -> bool:
     """
     if np.isclose(np.diff(dataset["latitude"].values[:2]), 0.1, atol=1e-3).any():
         return False
-    process = dataset["tp"].attrs.get("GRIB_stepType", "")
+    attributes = dataset["tp"].attrs
+    title = f"{attributes.get('long_name', '')} {attributes.get('cell_methods', '')}"
+    # ERA5's ensemble has totals over three hours.
+    if (
+        re.search(r"\b([2-9]|\d\d+)[ -]?h|daily", title.lower())
+        or "number" in dataset.dims
+    ):
+        return False
+    process = attributes.get("GRIB_stepType", "")
     return not (_is_forecast(dataset) or str(process).startswith("avg"))
+
+
+def _is_orography(z: xr.Variable) -> bool:
+    """Or else of one pressure level, which older files from the CDS do not name."""
+    if "expver" in z.dims:
+        z = lazy.first_valid([z.isel(expver=i) for i in range(z.sizes["expver"])])
+    others = [axis for axis in z.dims if axis not in ("latitude", "longitude")]
+    first, last = (z.isel(dict.fromkeys(others, end)).values for end in (0, -1))
+    return not ((abs(first - last) > 10).any() or (first > 5000).all())
 
 
 def _places(dataset: xr.Dataset) -> dict[str, str]:

@@ -95,6 +95,7 @@ class Frames:
             return self
         key = repr((channels, region))
         if key not in self._parts:
+            self._kept.clear()  # The parts share its budget.
             budget = self._budget * len(channels) // len(self.channels)
             self._parts[key] = Frames(self._source, channels, self.grid, region, budget)
         return self._parts[key]

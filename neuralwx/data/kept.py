@@ -47,6 +47,10 @@ class KeptFrames:
         places = (divmod(position, self._length) for position in positions)
         return np.stack([futures[run].result()[offset] for run, offset in places])
 
+    def clear(self) -> None:
+        with self._lock:
+            self._runs.clear()
+
     def _fill(self, futures: dict[int, Future]) -> None:
         runs = [
             range(self._count)[run * self._length :][: self._length] for run in futures

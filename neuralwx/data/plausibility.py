@@ -29,10 +29,14 @@ _LARGEST_CHECKED_WHOLE, _SAMPLED = 2**30, 4
 _BYTES_AT_ONCE = 2**26
 
 
-def survey(frames: Frames, task: Task, times: np.ndarray, period: str) -> None:
+def check_period(frames: Frames, task: Task, times: np.ndarray, period: str) -> None:
     """Counts the frames with holes, and refuses other units."""
     chosen = times[frames.has(times)]
     if len(chosen) * frames.source_bytes > _LARGEST_CHECKED_WHOLE:
+        logger.info(
+            f"Checking {_SAMPLED} of the {len(chosen)} {period} times for missing values. "
+            "`prepare --describe` checks them all."
+        )
         chosen = chosen[even_sample(len(chosen), _SAMPLED)]
     holes, means = [], []
     size = max(_BYTES_AT_ONCE // max(frames.source_bytes, frames.frame_bytes), 1)

@@ -14,6 +14,7 @@ from xarray_tensorstore import _TensorStoreAdapter
 from zarr.core.buffer import default_buffer_prototype
 
 from neuralwx.data import lazy
+from neuralwx.data.public import PUBLIC_BUCKETS
 from neuralwx.errors import UserError
 
 # Files, one of which marks a folder as a Zarr store of version 3 or 2.
@@ -32,14 +33,14 @@ _CACHE_BYTES = 256 * 2**20
 
 
 def storage_options(path: str) -> dict[str, str] | None:
-    """fsspec's options for a URL: Google Cloud Storage is read anonymously."""
+    """fsspec's options for a URL. Looking for credentials is slow where there are none."""
     if not path.startswith("gs://"):
         return None
     if importlib.util.find_spec("gcsfs") is None:
         raise UserError(
             f"Reading {path} needs gcsfs: pip install gcsfs. Or give a local path."
         )
-    return {"token": "anon"}
+    return {"token": "anon"} if path.startswith(PUBLIC_BUCKETS) else {}
 
 
 def chunk_cache() -> tensorstore.Context:

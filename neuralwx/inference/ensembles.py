@@ -32,16 +32,21 @@ def run_ensemble(
     kept: Sequence[Channel],
     members: int,
     seed: int,
+    stores: bool = True,
 ) -> tuple[
     Float[np.ndarray, "start member lead channel latitude longitude"], list[str]
 ]:
-    """The forecast, and a sentence for each member that blew up."""
+    """The forecast, and a sentence for each member that blew up.
+
+    A process that only helps, and `stores` nothing, gets no channels.
+    """
     selection = Selection(
         np.array([task.channels.index(c) for c in kept]),
         np.array(
             [0 if c.variable in task.non_negative else -np.inf for c in kept], "f4"
         ),
     )
+    kept = kept if stores else ()
     values = _allocate(
         (len(initial.starts), members, len(leads), len(kept), *task.grid.shape)
     )
@@ -60,7 +65,7 @@ def run_ensemble(
             keys = member_keys(seed, starts[stepper.own], numbers[stepper.own])
             steps = stepper.run(frames, map(np.stack, forcings), keys, selection)
             for lead, step in enumerate(steps):
-                values[*own.T, lead] = step.fields[: len(own)]
+                values[*own.T, lead] = step.fields[: len(own), : len(kept)]
                 for device, channel in np.argwhere(
                     (step.peaks > limits) | (step.gaps > gaps)
                 ):

@@ -19,6 +19,7 @@ from neuralwx.inference.initial_states import InitialStates
 from neuralwx.inference.stepper import Stepper
 from neuralwx.models.blueprint import Blueprint
 from neuralwx.models.simulator import Simulator
+from neuralwx.parallel.hosts import is_leader
 from neuralwx.parallel.mesh import create_mesh
 from neuralwx.training.state import with_weights
 
@@ -70,6 +71,7 @@ class Forecaster:
         devices: Sequence[Any] | None = None,
         x: int = 1,
         y: int = 1,
+        leader_only: bool = False,
     ) -> xr.Dataset:
         """Every model step up to `lead`, on the model's grid.
 
@@ -89,6 +91,7 @@ class Forecaster:
             by default all of the job's. Every process makes the call and gets the result.
           x, y: split each member in space over so many devices, as `mesh.x` and `mesh.y`
             do in training.
+          leader_only: give the other processes an empty dataset, to save their memory.
 
         Returns:
           Fields on `time` (the start), `number` for two or more members,
@@ -121,10 +124,12 @@ class Forecaster:
                 model.split(x, y)
             self._steppers[layout] = Stepper(model, used, x, y)
 
-        stepper = self._steppers[layout]
+        stepper, stores = self._steppers[layout], is_leader() or not leader_only
         values, failures = run_ensemble(
-            stepper, task, initial, leads, kept, members, seed
+            stepper, task, initial, leads, kept, members, seed, stores
         )
+        if not stores:
+            return xr.Dataset()
         if failures:
             attributes["failures"] = " ".join(failures)
         forecast = task.to_dataset(

@@ -26,6 +26,10 @@ def jit(function: Callable[..., Any], **options: Any) -> Any:
 
 def cache_compilations() -> None:
     """Keeps compiled programs on disk, where JAX has not been given a place already."""
+    # Only process 0 writes the cache, and GPU processes compile together: the others
+    # would wait for one that had found the program on its own disk.
+    if jax.process_count() > 1 and jax.default_backend() == "gpu":
+        return
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update(
             "jax_compilation_cache_dir", str(cache_directory() / "compiled")

@@ -20,24 +20,25 @@ from neuralwx.parallel.hosts import SharedError, is_leader
 class Job(NamedTuple):
     """Attributes:
     coordinator: HOST:PORT of process 0.
-    gpu: the one that this process uses, where several share a machine's.
+    gpus: those that this process uses, where several share a machine's.
     """
 
     coordinator: str | None = None
     num_processes: int | None = None
     process_id: int | None = None
-    gpu: int | None = None
+    gpus: tuple[int, ...] | None = None
 
 
 def find_job(given: Job, environment: Mapping[str, str]) -> Job | None:
     """What is `given`, completed from a launcher's variables. None for a lone process."""
-    found = _slurm(environment) or _open_mpi(environment) or Job()
+    # Under Slurm, `mpirun` passes on the variables of the step that runs its daemons.
+    found = _open_mpi(environment) or _slurm(environment) or Job()
     chosen: dict[str, Any] = {k: x for k, x in given._asdict().items() if x is not None}
     job = found._replace(**chosen)
     if job == Job() or (job.num_processes == 1 and not job.process_id):
         return None
     for name, value in job._asdict().items():
-        if value is None and name != "gpu":
+        if value is None and name != "gpus":
             raise UserError(
                 f"--{name} is missing. A job needs --coordinator=HOST:PORT, which is "
                 "process 0's address, --num_processes and --process_id."
@@ -78,7 +79,7 @@ def joined(
         )
         jax.distributed.initialize(
             *job[:3],
-            local_device_ids=job.gpu,
+            local_device_ids=job.gpus,
             cluster_detection_method="deactivate",
             coordinator_bind_address=_address_to_bind(job.coordinator),
             heartbeat_timeout_seconds=heartbeat_seconds,
@@ -111,12 +112,12 @@ def _slurm(environment: Mapping[str, str]) -> Job | None:
         return None
     # The first of a list such as gpu[07-09,12],other.
     nodes = re.sub(r"\[(\w+)[^]]*]", r"\1", environment["SLURM_STEP_NODELIST"])
-    shares_node = tasks > int(environment["SLURM_STEP_NUM_NODES"])
+    on_node = -(-tasks // int(environment["SLURM_STEP_NUM_NODES"]))
     return Job(
         f"{nodes.split(',')[0]}:{_port(environment['SLURM_JOB_ID'])}",
         tasks,
         int(environment["SLURM_PROCID"]),
-        _own_gpu(environment, "SLURM_LOCALID") if shares_node else None,
+        _own_gpus(environment, int(environment["SLURM_LOCALID"]), on_node),
     )
 
 
@@ -127,19 +128,30 @@ def _open_mpi(environment: Mapping[str, str]) -> Job | None:
         return None
     uri = environment.get("OMPI_MCA_orte_hnp_uri", "")
     launcher = re.match(r"(\d+).*?tcp://([^,:]+)", uri)
-    shares_node = int(environment["OMPI_COMM_WORLD_LOCAL_SIZE"]) > 1
+    rank, on_node = (
+        int(environment[f"OMPI_COMM_WORLD_LOCAL_{x}"]) for x in ("RANK", "SIZE")
+    )
     return Job(
         f"{launcher[2]}:{_port(launcher[1])}" if launcher else None,
         size,
         int(environment["OMPI_COMM_WORLD_RANK"]),
-        _own_gpu(environment, "OMPI_COMM_WORLD_LOCAL_RANK") if shares_node else None,
+        _own_gpus(environment, rank, on_node),
     )
 
 
-def _own_gpu(environment: Mapping[str, str], local_rank: str) -> int | None:
-    """None where the launcher has already given each process a single one."""
-    is_bound = re.fullmatch(r"[^,]+", environment.get("CUDA_VISIBLE_DEVICES", ""))
-    return None if is_bound else int(environment[local_rank])
+def _own_gpus(
+    environment: Mapping[str, str], rank: int, on_node: int
+) -> tuple[int, ...] | None:
+    """An equal share of those that are listed, or else one. None is all that it sees."""
+    listed = environment.get("CUDA_VISIBLE_DEVICES")
+    share = len(listed.split(",")) // on_node if listed else 1
+    is_bound = (
+        "SLURM_GPUS_PER_TASK" in environment
+        and "OMPI_COMM_WORLD_SIZE" not in environment
+    )
+    if on_node == 1 or is_bound or not share:
+        return None
+    return tuple(range(rank * share, (rank + 1) * share))
 
 
 def _port(job: str) -> int:

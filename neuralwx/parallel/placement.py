@@ -86,7 +86,9 @@ def from_leader(tree: PyTree | None, like: PyTree) -> PyTree:
         return np.frombuffer(words.astype(np.uint32), x.dtype, x.size).reshape(x.shape)
 
     # The broadcast is a sum, which would turn −0 into 0.
-    words = multihost_utils.broadcast_one_to_all(jax.tree.map(to_words, tree))
+    words = jax.tree.map(to_words, tree)
+    # On a TPU pod the leader need not be the process whose index is 0.
+    words = multihost_utils.broadcast_one_to_all(words, is_source=is_leader())
     return jax.tree.map(from_words, words, tree)
 
 

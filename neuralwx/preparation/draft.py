@@ -54,7 +54,6 @@ class Draft:
             "driver": "zarr",
             "kvstore": {"driver": "file", "path": f"{self.store / name}/"},
             "store_data_equal_to_fill_value": True,
-            "context": {"file_io_sync": False},
         }
         array = tensorstore.open(spec, open=True).result()
         array[(*[slice(None)] * axis, times)].write(

@@ -4,9 +4,7 @@ import collections
 import contextlib
 import functools
 import itertools
-import logging
 import math
-import time
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -20,16 +18,14 @@ from neuralwx.errors import UserError
 from neuralwx.parallel.blocks import Blocks
 from neuralwx.parallel.hosts import together
 from neuralwx.parallel.placement import own_shards
+from neuralwx.storage import patiently
 from neuralwx.training.stages import MapSource, Objective, Source
-
-logger = logging.getLogger(__name__)
 
 _THREADS = 8
 # Batches are read ahead as far as both of these allow on a device, and always by one.
 _BATCHES_AHEAD, _BYTES_AHEAD = 4, 2**28
 # Examples tried in place of an unusable one, before the source is given up.
 _STAND_INS = 64
-_SECONDS_BEFORE_RETRIES = (1, 4, 15)
 
 Indices = Int[np.ndarray, " example"]
 
@@ -43,10 +39,10 @@ class Batch(NamedTuple):
     attempts: Indices
 
 
-def bytes_on_a_device(batch: PyTree) -> int:
+def bytes_on_a_device(arrays: PyTree) -> int:
     return sum(
         math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
-        for x in jax.tree.leaves(batch)
+        for x in jax.tree.leaves(arrays)
     )
 
 
@@ -190,30 +186,16 @@ def _usable(source: Source, index: int, first_attempt: int) -> tuple[PyTree, int
         yield from rng.choice(count, min(count, _STAND_INS), replace=False)
 
     for attempt, each in enumerate(candidates()):
-        if (
-            attempt >= first_attempt
-            and (example := _read(source, int(each))) is not None
-        ):
-            return example, attempt
+        if attempt >= first_attempt:
+            example = patiently(
+                functools.partial(source.__getitem__, int(each)), "the data"
+            )
+            if example is not None:
+                return example, attempt
     raise UserError(
         f"Example {index} is unusable, as are all that were tried in its place. "
         "Look for missing values in the data."
     )
-
-
-def _read(source: Source, index: int) -> PyTree:
-    for seconds in _SECONDS_BEFORE_RETRIES:
-        try:
-            return source[index]
-        except (OSError, UserError) as error:
-            logger.warning(
-                f"Reading failed, and is tried again in {seconds} s: {error}"
-            )
-            time.sleep(seconds)
-    try:
-        return source[index]
-    except OSError as error:
-        raise UserError(f"Cannot read the data: {error}.") from error
 
 
 def _agree(future: Future[Batch]) -> tuple[Indices, bool]:

@@ -23,13 +23,11 @@ from jaxtyping import PyTree
 from neuralwx import storage
 from neuralwx.errors import UserError
 from neuralwx.training.run_folder import CHECKPOINTS, RECORD, saved_steps
-from neuralwx.training.state import TrainState, Weights
+from neuralwx.training.state import TrainState, Weights, first_difference
 
 logger = logging.getLogger(__name__)
 
 Arrays = dict[str, np.ndarray]
-
-_SECONDS_BEFORE_REREADING = 1.0
 
 
 class Damaged(UserError):
@@ -64,26 +62,16 @@ class Checkpoints:
         ]
         return min(scored)[1] if scored else None
 
-    def would_be_best(self, score: float) -> bool:
-        best = self.best_step()
-        return score < (math.inf if best is None else self._records[best]["score"])
-
     def save(
-        self,
-        step: int,
-        state: TrainState,
-        progress: dict[str, Any],
-        *,
-        score: float | None,
-        lookback: bool,
+        self, step: int, state: TrainState, progress: dict[str, Any], *, lookback: bool
     ) -> None:
         """Returns once the state has been copied; the writing goes on behind."""
         self.wait()
-        score = score if score is not None and math.isfinite(score) else None
-        self._records[step] = {"score": score, "lookback": lookback, **progress}
+        self._records[step] = {"lookback": lookback, **progress}
         # The best is kept as it would be after a return to each of the others.
         kept = {*self.lookback_steps[-self._buffer_size :], *self.steps[-2:]}
         dropped = set(self.steps) - kept - set(map(self.best_step, kept))
+        dropped = {each for each in dropped if self._records[each]}  # Not those unread.
         for each in dropped:
             del self._records[each]
         items = {
@@ -91,6 +79,12 @@ class Checkpoints:
             for item, tree in state._asdict().items()
         }
         self._writing = self._writer.submit(self._write, step, items, dropped)
+
+    def set_score(self, step: int, score: float) -> None:
+        """Of a step that has been saved, once its evaluation is over."""
+        self.wait()
+        self._records[step]["score"] = score if math.isfinite(score) else None
+        self._write_record(step)
 
     def wait(self, block: bool = True) -> None:
         """Raises what the last save met."""
@@ -104,9 +98,14 @@ class Checkpoints:
     def progress(self, step: int) -> dict[str, Any]:
         return self._records[step]
 
-    def latest_whole(self) -> tuple[int, dict[str, Arrays]]:
-        """The latest step that can be read, and its parts. Later ones are set aside."""
-        for step in reversed(self.steps):
+    def latest_whole(self, until: float = math.inf) -> tuple[int, dict[str, Arrays]]:
+        """The latest step up to `until` that is whole, or else the next, and its parts.
+
+        The damaged ones that were met are set aside.
+        """
+        order = [x for x in reversed(self.steps) if x <= until]
+        order += [x for x in self.steps if x > until]
+        for step in order:
             try:
                 items = {item: self.read(step, item) for item in TrainState._fields}
                 break
@@ -117,7 +116,7 @@ class Checkpoints:
                 f"Every checkpoint in {self._run} is damaged. Restore them from a copy, "
                 "or start afresh with --overwrite."
             )
-        for later in (each for each in self.steps if each > step):
+        for later in order[: order.index(step)]:
             name = f"{later}.damaged-{time.strftime('%Y%m%dT%H%M%S')}"
             storage.move(self._folder(later), name)
             del self._records[later]
@@ -140,18 +139,20 @@ class Checkpoints:
         return self.read(step, "weights" if which == "raw" else "ema")  # type: ignore[return-value]
 
     def read(self, step: int, item: str) -> Arrays:
-        """One part of the state, by name. A second try outlasts a passing error."""
+        """One part of the state, by name."""
         folder, cause = self._folder(step), None
-        for pause in (0.0, _SECONDS_BEFORE_REREADING):
-            time.sleep(pause)
+        for is_last in (False, True):
             try:
-                self._records[step] = self._records[step] or self._read_record(step)
                 expected = self._records[step]["checksums"][item]
                 arrays = _restore(folder / item) if expected else {}
                 if _checksums(arrays) == expected:
                     return arrays
+            except MemoryError:
+                raise
             except Exception as error:  # noqa: BLE001 (Orbax raises this bare kind too)
                 cause = error
+            if not is_last:  # It is damage only if the files themselves can be read.
+                storage.patiently(functools.partial(_read_files, folder / item), folder)
         earlier = max((each for each in self.steps if each < step), default=0)
         advice = f"go back to step {earlier}" if earlier else "train from the start"
         raise Damaged(f"{folder} is damaged. Move it away to {advice}.") from cause
@@ -177,9 +178,11 @@ class Checkpoints:
 
     def _read_record(self, step: int) -> dict[str, Any]:
         """Empty if it is damaged, which `read` reports."""
+        path = self._folder(step) / RECORD
+        content = storage.patiently(path.read_bytes, path)
         try:
-            return dict(json.loads((self._folder(step) / RECORD).read_bytes()))
-        except (OSError, ValueError, TypeError):
+            return dict(json.loads(content))
+        except (ValueError, TypeError):
             return {}
 
     def _write(self, step: int, items: Mapping[str, Arrays], dropped: set[int]) -> None:
@@ -190,13 +193,17 @@ class Checkpoints:
             for item, arrays in items.items():
                 if arrays:
                     _checkpointer().save(storage.address(folder / item), arrays)
-            storage.write_atomically(folder / RECORD, json.dumps(record).encode())
+            self._write_record(step)
         except Exception as error:  # TensorStore reports a full disk as a ValueError.
             storage.remove(folder)
             cause = str(error).split(" [source locations")[0][-300:]
             raise OSError(f"saving step {step} failed: {cause}") from error
         for each in dropped:
             self._delete(each)
+
+    def _write_record(self, step: int) -> None:
+        content = json.dumps(self._records[step]).encode()
+        storage.write_atomically(self._folder(step) / RECORD, content)
 
     def _delete(self, step: int) -> None:
         storage.remove(self._folder(step) / RECORD)
@@ -213,13 +220,8 @@ def named_leaves(tree: PyTree) -> dict[str, Any]:
 def filled(like: PyTree, arrays: Arrays) -> PyTree:
     """A tree of the structure of `like`, with the arrays that have its leaves' names."""
     wanted = named_leaves(like)
-    for name in sorted(wanted.keys() | arrays.keys()):
-        shapes = [x[name].shape if name in x else "absent" for x in (arrays, wanted)]
-        if shapes[0] != shapes[1]:
-            raise UserError(
-                f"The checkpoint belongs to another model: {name} is {shapes[0]} in it, "
-                f"but {shapes[1]} now."
-            )
+    if difference := first_difference(arrays, wanted):
+        raise UserError(f"The checkpoint belongs to another model: {difference}.")
     leaves = (arrays[name].astype(x.dtype, copy=False) for name, x in wanted.items())
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
@@ -237,6 +239,14 @@ def partly_filled(state: PyTree, arrays: Arrays) -> PyTree:
     return filled(state, fresh | kept)
 
 
+def _read_files(folder: Any) -> None:
+    for path in folder.iterdir() if folder.exists() else ():
+        if path.is_dir():
+            _read_files(path)
+        else:
+            path.read_bytes()
+
+
 def _checksums(arrays: Arrays) -> dict[str, int]:
     """Orbax stores none for the values, and reads many a changed byte without a word."""
     return {name: zlib.crc32(x.tobytes()) for name, x in arrays.items()}
@@ -244,7 +254,7 @@ def _checksums(arrays: Arrays) -> dict[str, int]:
 
 @functools.cache
 def _checkpointer() -> ocp.Checkpointer:
-    own = jax.process_index()
+    own = ocp.multihost.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
     handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
     return ocp.Checkpointer(handler, multiprocessing_options=alone)

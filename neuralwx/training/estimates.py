@@ -4,14 +4,16 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
 from neuralwx.parallel.costs import Collective, collectives, matrix_operations
 from neuralwx.parallel.placement import shapes_of, shardings_of
 from neuralwx.training.batches import Feeder, batches_ahead, bytes_on_a_device
+from neuralwx.training.evaluation import compile_score
 from neuralwx.training.options import TrainingOptions
-from neuralwx.training.stages import Stage
+from neuralwx.training.stages import Evaluation, Stage
 from neuralwx.training.state import Skeleton, state_shapes, weights_of
 from neuralwx.training.update import Clock, compile_update
 
@@ -56,8 +58,20 @@ def trace_update(
 def estimate(
     model: nnx.Module, stage: Stage, mesh: Mesh, options: TrainingOptions
 ) -> Estimate:
-    traced = trace_update(model, stage, mesh, options)
     batch = Feeder(stage.source, mesh, options.batch_size).shapes()
+    return _measured(trace_update(model, stage, mesh, options), batch, mesh)
+
+
+def _estimate_evaluation(
+    model: nnx.Module, evaluation: Evaluation, mesh: Mesh
+) -> Estimate:
+    parts, size = (weights_of(model), Skeleton.of(model)), mesh.shape["batch"]
+    batch = Feeder(evaluation.final.held_out, mesh, size).shapes()
+    arguments = *shapes_of(parts, shardings_of(parts, mesh)), batch, np.arange(size)
+    return _measured(compile_score(evaluation, mesh, 0).trace(*arguments), batch, mesh)
+
+
+def _measured(traced: Any, batch: Any, mesh: Mesh) -> Estimate:
     compiled = traced.lower().compile()
     memory = compiled.memory_analysis()
     new_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
@@ -71,7 +85,11 @@ def estimate(
 
 
 def estimates_table(
-    model: nnx.Module, stages: Sequence[Stage], mesh: Mesh, options: TrainingOptions
+    model: nnx.Module,
+    stages: Sequence[Stage],
+    evaluation: Evaluation | None,
+    mesh: Mesh,
+    options: TrainingOptions,
 ) -> Iterator[str]:
     """Lines of text, each as soon as its stage has been compiled."""
     device = mesh.local_devices[0]
@@ -88,18 +106,24 @@ def estimates_table(
     def row(cells: Sequence[str]) -> str:
         return "  ".join(map(str.rjust, cells, (max(len(x), 11) for x in names)))
 
+    def costs(first: Sequence[str], cost: Estimate) -> str:
+        parts = cost.held_bytes, cost.temporary_bytes, cost.waiting_bytes
+        sizes = (f"{x / 2**20:,.1f}" for x in (*parts, sum(parts), cost.sent_bytes))
+        line = row([*first, f"{cost.operations / 1e9:,.3f}", *sizes])
+        return line + ("  does not fit" if limit and sum(parts) > limit else "")
+
     yield row(names)
     for index, stage in enumerate(stages):
-        cost = estimate(model, stage, mesh, options)
-        parts = cost.held_bytes, cost.temporary_bytes, cost.waiting_bytes
         counts = (
             sum(x.size for x in weights_of(model, only).values())
             for only in (..., stage.trainable)
         )
-        sizes = *parts, (total := sum(parts)), cost.sent_bytes
-        cells = [
-            *(f"{count:,}" for count in (index, stage.steps, *counts)),
-            f"{cost.operations / 1e9:,.3f}",
-            *(f"{size / 2**20:,.1f}" for size in sizes),
-        ]
-        yield row(cells) + ("  does not fit" if limit and total > limit else "")
+        first = [f"{count:,}" for count in (index, stage.steps, *counts)]
+        yield costs(first, estimate(model, stage, mesh, options))
+    if evaluation:
+        cost = _estimate_evaluation(model, evaluation, mesh)
+        state = state_shapes(model, stages[-1], mesh, options.shard_optimizer)
+        held = cost.held_bytes + bytes_on_a_device((state.ema, state.optimizer))
+        yield costs(
+            ["evaluation", "", "", ""], dataclasses.replace(cost, held_bytes=held)
+        )

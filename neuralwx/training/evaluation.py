@@ -1,5 +1,8 @@
 """Scoring weights on fixed examples."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,32 +18,45 @@ from neuralwx.training.stages import Evaluation, Source
 from neuralwx.training.state import Skeleton, Weights, fill_cache
 
 
+def compile_score(evaluation: Evaluation, mesh: Mesh, seed: int) -> Any:
+    """(weights, skeleton, one example for each `batch` shard, their indices) → metrics."""
+    objective = without_padding(evaluation.objective, evaluation.final.train, mesh)
+
+    def score(
+        weights: Weights, skeleton: Skeleton, batch: PyTree, indices: Array
+    ) -> Metrics:
+        def one(example: PyTree, index: Array) -> Metrics:
+            key = jax.random.fold_in(jax.random.key(seed), index)
+            loss, metrics = objective(
+                model, *jax.tree.map(lambda x: x[None], (example, key))
+            )
+            return jax.tree.map(jnp.asarray, {"loss": Mean(loss, 1.0), **metrics})
+
+        with sharded_on(mesh):
+            model = skeleton.bind(weights)
+            fill_cache(model)
+            return map_over("batch", one)(batch, indices)
+
+    return jit(score, out_shardings=replicated(mesh))
+
+
 class Evaluator:
-    """Scores each example of a source once, alone, and with the same noise each time."""
+    """Scores each example of a source once, alone, and with the same noise each time.
+
+    Args:
+      pause: is called before each batch, and may raise.
+    """
 
     def __init__(
-        self, evaluation: Evaluation, skeleton: Skeleton, mesh: Mesh, seed: int
+        self,
+        evaluation: Evaluation,
+        skeleton: Skeleton,
+        mesh: Mesh,
+        seed: int,
+        pause: Callable[[], None],
     ):
-        objective = without_padding(evaluation.objective, evaluation.final.train, mesh)
-
-        def score(
-            weights: Weights, skeleton: Skeleton, batch: PyTree, indices: Array
-        ) -> Metrics:
-            def one(example: PyTree, index: Array) -> Metrics:
-                key = jax.random.fold_in(jax.random.key(seed), index)
-                loss, metrics = objective(
-                    model, *jax.tree.map(lambda x: x[None], (example, key))
-                )
-                return jax.tree.map(jnp.asarray, {"loss": Mean(loss, 1.0), **metrics})
-
-            with sharded_on(mesh):
-                model = skeleton.bind(weights)
-                fill_cache(model)
-                return map_over("batch", one)(batch, indices)
-
-        self._score = jit(score, out_shardings=replicated(mesh))
-        self._skeleton = skeleton
-        self._mesh = mesh
+        self._score = compile_score(evaluation, mesh, seed)
+        self._skeleton, self._mesh, self._pause = skeleton, mesh, pause
 
     def __call__(self, weights: Weights, source: Source) -> dict[str, float]:
         """Whatever stands in for an unusable example, or fills the last batch, is dropped."""
@@ -51,6 +67,7 @@ class Evaluator:
         batches = Feeder(source, self._mesh, size).batches(order % count)
         scores, counts = [], []
         for indices, batch in zip(order, batches, strict=True):
+            self._pause()
             each = self._score(weights, self._skeleton, batch.arrays, indices)
             scores.append(jax.device_get(each))
             counts.extend((indices < count) & (batch.attempts == 0))

@@ -69,7 +69,7 @@ def fit(
         f"device(s) of {jax.process_count()} process(es) ({axes})"
     )
     if folder.dry_run:
-        for line in estimates_table(model, stages, mesh, options):
+        for line in estimates_table(model, stages, evaluation, mesh, options):
             if is_leader():
                 print(line, flush=True)
         raise SystemExit(0)
@@ -105,7 +105,9 @@ class _Trainer:
         ]
         self.skeleton = self.placed(Skeleton.of(model))
         if evaluation:
-            self.evaluate = Evaluator(evaluation, self.skeleton, mesh, options.seed)
+            self.evaluate = Evaluator(
+                evaluation, self.skeleton, mesh, options.seed, self.stop_if_asked
+            )
         self.must_stop = stack.enter_context(catching_sigterm())
         self.keeper = Keeper(folder, options)
         stack.callback(self.keeper.close)
@@ -118,6 +120,7 @@ class _Trainer:
         stack.enter_context(logging_redirect_tqdm(_loggers_with_handlers()))
         self.stopwatch = Stopwatch()
         self.step = self.stage = 0
+        self.lacks_score = False  # Of the checkpoint that it resumed from.
 
     def train(self, optimizer_state: Arrays) -> TrainState:
         while True:
@@ -130,8 +133,15 @@ class _Trainer:
                     unit="step",
                     mininterval=1,
                 ) as self.bar:
+                    if (
+                        self.lacks_score
+                        and self.step
+                        and self.due(self.options.eval_every)
+                    ):
+                        self.run_evaluation()
                     while self.step < self.boundaries[-1]:
                         self.train_stage()
+                self.stop_if_asked()
                 self.keeper.wait()
                 return self.state
             except _Fault as fault:
@@ -180,7 +190,7 @@ class _Trainer:
             raise SharedError(
                 f"With steps={self.boundaries[-1]}, no stage goes on from {self.run}."
             )
-        self.step = step
+        self.step, self.lacks_score = step, "score" not in progress
         self.stage = min(alike, key=lambda index: abs(index - progress["stage"]))
         self.detector = FaultDetector(self.options.spike_factor, progress["usual_loss"])
         return self.state_shapes()
@@ -230,18 +240,12 @@ class _Trainer:
         with self.stopwatch.stepping(stop - self.step):
             while self.step < stop:
                 self.profiler.before(self.step + 1, self.state)
+                self.stop_if_asked(results)
                 try:
-                    if self.must_stop():
-                        raise Terminated
                     with self.stopwatch.waiting():
                         batch = next(batches).arrays
-                except (Terminated, UserError):
-                    self.check(results)
-                    self.save()
-                    self.keeper.wait()
-                    logger.warning(
-                        f"Saved step {self.step} and stopped. The same command resumes."
-                    )
+                except UserError:
+                    self.save_to_stop(results)
                     raise
                 clock = Clock(
                     self.step,
@@ -259,16 +263,29 @@ class _Trainer:
                 results.append(numbers)
             return self.check(results)[-1] | summarize(jax.device_get(metrics))
 
-    def check(self, results: list[Any]) -> list[dict[str, float]]:
+    def stop_if_asked(self, unchecked: Sequence[Any] = ()) -> None:
+        if self.must_stop():
+            self.save_to_stop(unchecked)
+            raise Terminated
+
+    def save_to_stop(self, unchecked: Sequence[Any]) -> None:
+        self.check(unchecked)
+        self.save()
+        self.keeper.wait()
+        logger.warning(
+            f"Saved step {self.step} and stopped. The same command, without --overwrite, resumes."
+        )
+
+    def check(self, results: Sequence[Any]) -> list[dict[str, float]]:
         """The numbers of the latest updates, unless one of them was a fault."""
         results = jax.tree.map(float, jax.device_get(results))
         for step, numbers in enumerate(results, self.step + 1 - len(results)):
             if cause := self.detector.check(numbers):
                 raise _Fault(step, cause)
-        return results
+        return list(results)
 
     def record(self, numbers: dict[str, float]) -> None:
-        """Logs, evaluates and saves, as each is due."""
+        """Logs, saves and evaluates, as each is due. An evaluation is long, and may fail."""
         options = self.options
         self.bar.set_postfix(loss=f"{numbers['loss']:.4g}", refresh=False)
         if self.due(options.log_every):
@@ -276,17 +293,16 @@ class _Trainer:
             self.keeper.log(
                 self.step, "train", {**numbers, "stage": self.stage, **costs}
             )
-        score = self.run_evaluation() if self.due(options.eval_every) else None
-        periodic = self.due(options.checkpoint_every) or self.due(
-            options.lookback_steps
-        )
-        if periodic or (score is not None and self.keeper.would_be_best(score)):
-            self.save(score)
+        intervals = options.checkpoint_every, options.lookback_steps, options.eval_every
+        if any(map(self.due, intervals)):
+            self.save()
+        if self.due(options.eval_every):
+            self.run_evaluation()
 
-    def run_evaluation(self) -> float | None:
-        """Logs the three evaluations, and gives the score that decides the best."""
+    def run_evaluation(self) -> None:
+        """Logs the three evaluations, and gives the checkpoint the score for the best."""
         if self.evaluation is None:
-            return None
+            return
         is_last = self.step == self.boundaries[-1]
         examples = self.evaluation.final if is_last else self.evaluation.periodic
         losses = {}
@@ -306,15 +322,15 @@ class _Trainer:
         )
         if is_last:  # Scores can be compared only on the same examples.
             numbers = self.evaluate(self.state.ema, self.evaluation.periodic.held_out)
-        return numbers["loss"]
+        self.keeper.set_score(self.step, numbers["loss"])
 
-    def save(self, score: float | None = None) -> None:
+    def save(self) -> None:
         progress = {
             "stage": self.stage,
             "trainable": sorted(self.trainable[self.stage]),
             "usual_loss": self.detector.usual_loss,
         }
-        self.keeper.save(self.step, self.state, progress, score)
+        self.keeper.save(self.step, self.state, progress)
 
     def due(self, interval: int) -> bool:
         return self.step == self.boundaries[-1] or (

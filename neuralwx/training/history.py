@@ -25,7 +25,11 @@ def append_history(
     append(run / METRICS, f"{row}\n".encode())
 
 
-def truncate_history(run: Location, step: int) -> None:
-    """Forgets what came after `step`."""
-    rows = [json.dumps(row) + "\n" for row in read_history(run) if row["step"] <= step]
+def truncate_history(run: Location, step: int, is_evaluated: bool) -> None:
+    """Forgets what came after `step`, and an evaluation there that did not end."""
+    rows = [
+        json.dumps(row) + "\n"
+        for row in read_history(run)
+        if row["step"] < step + (is_evaluated or row["split"] == "train")
+    ]
     write_atomically(run / METRICS, "".join(rows).encode())

@@ -1,6 +1,7 @@
 """What a run keeps on disk, for all of its processes. The leader does the work."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -39,19 +40,25 @@ class Keeper:
         state = None
 
         def find() -> tuple[int, dict[str, Any]] | None:
-            if self.restarts.returning_to is not None:
-                self._checkpoints.delete_after(self.restarts.returning_to)
-                dataclasses.replace(self.restarts, returning_to=None).write(self._run)
             if not self._checkpoints.steps:
                 return None
-            step, found = self._checkpoints.latest_whole()
+            target = self.restarts.returning_to
+            step, found = self._checkpoints.latest_whole(
+                math.inf if target is None else target
+            )
             items.update(found)
+            if target is not None:
+                self._checkpoints.delete_after(step)
+                dataclasses.replace(self.restarts, returning_to=None).write(self._run)
             return step, self._checkpoints.progress(step)
 
         def adopt() -> None:
             nonlocal state
-            state = TrainState(*map(filled, like, items.values()))
-            history.truncate_history(self._run, latest[0])
+            step, progress = latest
+            state = TrainState(
+                **{k: filled(x, items[k]) for k, x in like._asdict().items()}
+            )
+            history.truncate_history(self._run, step, is_evaluated="score" in progress)
 
         latest: Any = self._act(find)
         self.restarts = dataclasses.replace(self.restarts, returning_to=None)
@@ -67,7 +74,7 @@ class Keeper:
         def forget() -> list[int]:
             # A bad loss comes from the weights of the step before.
             self._checkpoints.delete_after(max(step - 2, 0))
-            return self._checkpoints.lookback_steps
+            return self._checkpoints.lookback_steps or self._checkpoints.steps
 
         buffer = self._act(forget)
         self.restarts = self.restarts.after_fault(step, cause, buffer, self._options)
@@ -80,25 +87,17 @@ class Keeper:
 
         self._act(write)
 
-    def would_be_best(self, score: float) -> bool:
-        return self._act(lambda: self._checkpoints.would_be_best(score))
-
-    def save(
-        self,
-        step: int,
-        state: TrainState,
-        progress: dict[str, Any],
-        score: float | None,
-    ) -> None:
+    def save(self, step: int, state: TrainState, progress: dict[str, Any]) -> None:
         whole, lookback = fetch(state), step % self._options.lookback_steps == 0
 
         def begin() -> None:
             if step not in self._checkpoints.steps:
-                self._checkpoints.save(
-                    step, whole, progress, score=score, lookback=lookback
-                )
+                self._checkpoints.save(step, whole, progress, lookback=lookback)
 
         self._act(begin)
+
+    def set_score(self, step: int, score: float) -> None:
+        self._act(lambda: self._checkpoints.set_score(step, score))
 
     def wait(self) -> None:
         """Until the last save is on disk."""

@@ -96,7 +96,7 @@ class RunFolder:
                 raise UserError(
                     f"Cannot write to --workdir={self.path}: {error.strerror or error}. "
                     "Earlier checkpoints are whole. Free some space, or mend what else is "
-                    "wrong, and run the same command again."
+                    "wrong, and run the command again, without --overwrite."
                 ) from error
 
         return on_leader(explained)

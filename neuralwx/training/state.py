@@ -101,14 +101,19 @@ def fill_cache(model: nnx.Module) -> None:
 def with_weights(model: nnx.Module, weights: Mapping[str, Any]) -> Any:
     """A copy of the model with other weights, which must have its names and shapes."""
     own = weights_of(model)
-    for name in sorted(own.keys() | weights.keys()):
-        shapes = [
-            tree[name].shape if name in tree else "absent" for tree in (weights, own)
-        ]
-        if shapes[0] != shapes[1]:
-            raise UserError(
-                f"The weight {name} is {shapes[0]}, but {shapes[1]} in the model."
-            )
+    if difference := first_difference(weights, own):
+        raise UserError(f"The weight {difference}.")
     return Skeleton.of(model).bind(
         {name: jnp.asarray(weights[name], x.dtype) for name, x in own.items()}
     )
+
+
+def first_difference(given: Mapping[str, Any], own: Mapping[str, Any]) -> str | None:
+    """In the names and shapes of two sets of arrays."""
+    for name in sorted(given.keys() | own.keys()):
+        shapes = [
+            tree[name].shape if name in tree else "absent" for tree in (given, own)
+        ]
+        if shapes[0] != shapes[1]:
+            return f"{name} is {shapes[0]}, but {shapes[1]} in the model"
+    return None

@@ -119,6 +119,7 @@ def report(
         devices=list(mesh.devices.flat),
         x=mesh.shape["x"],
         y=mesh.shape["y"],
+        leader_only=True,
     )
     period = train.period if held_out.data is train.data else None
 

@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 
 from neuralwx.configuration import from_config
 from neuralwx.data.frames import Frames
-from neuralwx.data.plausibility import survey
+from neuralwx.data.plausibility import check_period
 from neuralwx.inference.forecaster import Forecaster
 from neuralwx.models.blueprint import Blueprint, check_precision
 from neuralwx.models.simulator import Simulator
@@ -124,7 +124,9 @@ def plan_run(config: ConfigDict, folder: RunFolder, mesh: Mesh) -> Plan:
     held_out_frames = Frames(held_out_split.data, frames.channels, task.grid)
     if not folder.resuming:
         on_leader(
-            lambda: survey(held_out_frames, task, held_out_split.times, "held-out")
+            lambda: check_period(
+                held_out_frames, task, held_out_split.times, "held-out"
+            )
         )
     periods = (
         Period(frames, task, train_split.times),

@@ -15,9 +15,10 @@ from neuralwx.data.names import parse_rename
 from neuralwx.data.opening import open_global
 from neuralwx.data.precipitation import with_precipitation_totals
 from neuralwx.data.times import (
-    HOUR,
     Period,
+    commonest_gap,
     count_steps,
+    default_step,
     format_time,
     parse_duration,
     parse_period,
@@ -151,13 +152,11 @@ def _count_gaps(split: Split, period: str) -> None:
 
 
 def data_step(split: Split) -> np.timedelta64:
-    """The commonest gap between times."""
-    gaps, counts = np.unique(np.diff(split.times), return_counts=True)
-    if not len(gaps):
+    if (gap := commonest_gap(split.times)) is None:
         raise UserError(
             "The training period has one time. A model needs a sequence to learn from."
         )
-    return gaps[np.argmax(counts)].astype("timedelta64[s]")
+    return gap
 
 
 def choose_grid(options: DataOptions, split: Split) -> Grid:
@@ -171,7 +170,7 @@ def choose_grid(options: DataOptions, split: Split) -> Grid:
 def choose_step(options: DataOptions, split: Split) -> np.timedelta64:
     native = data_step(split)
     if not options.step:
-        return native if 6 * HOUR % native else 6 * HOUR
+        return default_step(native)
     step = parse_duration(options.step, "data.step")
     count_steps(step, native, "data.step")
     return step

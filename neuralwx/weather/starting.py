@@ -7,7 +7,7 @@ from ml_collections import ConfigDict
 
 from neuralwx.configuration import from_config
 from neuralwx.data.frames import Frames
-from neuralwx.data.plausibility import survey
+from neuralwx.data.plausibility import check_period
 from neuralwx.data.task import Task
 from neuralwx.errors import UserError
 from neuralwx.models.blueprint import Blueprint
@@ -65,7 +65,7 @@ def starting_point(
             grid = choose_grid(options, split)
             config.model_class.check_mesh(model_options, grid, dict(config.mesh))
             task, frames = measure_task(options, split, grid)
-        survey(frames, task, split.times, "training")
+        check_period(frames, task, split.times, "training")
         sample = functools.partial(sample_windows, frames, task, split.times)
         task = config.model_class.calibrate(model_options, task, sample)
         return Blueprint(

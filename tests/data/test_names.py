@@ -143,3 +143,26 @@ def test_rain_on_the_grid_of_era5_land_is_not_taken_to_be_hourly():
     coords = {"latitude": [50.2, 50.1, 50.0], "longitude": [0.0, 0.1, 0.2]}
     data = xr.Dataset({"tp": (tuple(coords), np.ones((3, 3)), {"units": "m"})}, coords)
     assert list(open_dataset(data)) == ["tp"]
+
+
+@pytest.mark.parametrize(
+    "name, values, attributes, expected",
+    [
+        ("z", [0, 0], {}, "geopotential_at_surface"),
+        ("z", [0, 900], {}, "z"),
+        ("z", [55e3], {}, "z"),
+        ("tp", [0], {"long_name": "6-hour accumulated precipitation"}, "tp"),
+        ("tp", [0], {"long_name": "Total precipitation"}, "total_precipitation"),
+    ],
+)
+def test_a_short_name_is_not_trusted_against_the_file(
+    name, values, attributes, expected
+):
+    times = np.datetime64("2020", "ns") + np.arange(len(values)) * np.timedelta64(
+        1, "h"
+    )
+    coords = {"time": times, "latitude": [-45, 45], "longitude": [0, 180]}
+    field = tuple(coords), np.multiply.outer(values, np.ones((2, 2))), attributes
+    assert list(open_dataset(open_dataset(xr.Dataset({name: field}, coords)))) == [
+        expected
+    ]

@@ -336,10 +336,13 @@ def test_a_store_is_read_over_http(clean, tmp_path):
             server.shutdown()
 
 
-def test_cloud_storage_is_anonymous_and_names_its_extra(monkeypatch):
+def test_only_public_buckets_are_anonymous_and_cloud_storage_names_its_extra(
+    monkeypatch,
+):
     # Only the options are built here: nothing is opened.
     monkeypatch.setattr("importlib.util.find_spec", lambda name: object())
-    assert storage_options("gs://bucket/data.zarr") == {"token": "anon"}
+    assert storage_options("gs://weatherbench2/data.zarr") == {"token": "anon"}
+    assert storage_options("gs://bucket/data.zarr") == {}
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     with pytest.raises(UserError, match="pip install gcsfs"):
         storage_options("gs://bucket/data.zarr")

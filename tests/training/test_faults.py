@@ -12,7 +12,7 @@ import pytest
 import toy
 
 from neuralwx import UserError, storage
-from neuralwx.training import batches, checkpoints
+from neuralwx.training import checkpoints
 from neuralwx.training.run_folder import RunFolder, saved_steps
 from neuralwx.training.stopping import Terminated
 
@@ -42,8 +42,7 @@ def fail():
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
-    monkeypatch.setattr(batches, "_SECONDS_BEFORE_RETRIES", (0, 0))
-    monkeypatch.setattr(checkpoints, "_SECONDS_BEFORE_REREADING", 0)
+    monkeypatch.setattr(storage, "_SECONDS_BEFORE_RETRIES", (0, 0))
     monkeypatch.setattr(storage, "_LEASE_RENEWAL_SECONDS", 0.1)
 
 
@@ -121,6 +120,39 @@ def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(
     assert list((run / "checkpoints").glob("12.damaged-*/weights"))
 
 
+def test_a_disk_that_cannot_be_read_is_not_taken_for_damage(
+    tmp_path, calm, monkeypatch
+):
+    run = shutil.copytree(calm[0], tmp_path / "run")
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoints, "_restore", lambda folder: fail())
+        patch.setattr(checkpoints, "_read_files", lambda folder: fail())
+        with pytest.raises(UserError, match=r"Cannot read .*12: Stale file handle"):
+            train(run)
+    assert saved_steps(run) == saved_steps(calm[0])
+
+
+def test_sigterm_in_an_evaluation_loses_no_update_and_the_evaluation_is_made_again(
+    tmp_path,
+):
+    stages = [toy.stage(7)]
+    toy.train(tmp_path / "calm", stages, held_out=toy.Points(30))
+    held_out = Troubled(30, trouble=lambda: os.kill(os.getpid(), signal.SIGTERM))
+    with pytest.raises(Terminated):
+        toy.train(tmp_path / "run", stages, held_out=held_out)
+    assert saved_steps(tmp_path / "run")[-1] == 5 and not toy.history(
+        tmp_path / "run", "eval"
+    )
+    toy.train(tmp_path / "run", stages, held_out=held_out)
+    assert toy.history(tmp_path / "run") == toy.history(tmp_path / "calm")
+    assert (
+        len(
+            {checkpoints.Checkpoints(tmp_path / x).best_step() for x in ("run", "calm")}
+        )
+        == 1
+    )
+
+
 def test_a_run_that_ended_while_another_was_starting_is_not_cleared(tmp_path):
     late = RunFolder(tmp_path, {})
     train(tmp_path, steps=1)
@@ -159,7 +191,7 @@ def test_a_dry_run_prints_each_stage_and_writes_nothing(tmp_path, capsys):
         toy.fit_in(
             folder, [toy.stage(3), toy.stage(5)], toy.Linear(), jax.devices()[:2], None
         )
-    title, _, *rows = capsys.readouterr().out.splitlines()
+    title, _, *rows, last = capsys.readouterr().out.splitlines()
     assert "Compiled for cpu. For each of 2 device(s)" in title
     assert [row.split()[:3] for row in rows] == [["0", "3", "16"], ["1", "5", "16"]]
-    assert not (tmp_path / "run").exists()
+    assert last.split()[0] == "evaluation" and not (tmp_path / "run").exists()

@@ -69,7 +69,9 @@ def test_the_best_checkpoint_outlives_a_resume_and_a_nan_score(tmp_path, undistu
     for scores in ({1: 3.0, 2: 1.0, 3: 2.0}, {4: float("nan"), 5: None, 6: 1.5}):
         checkpoints = Checkpoints(tmp_path, buffer_size=2)
         for step, score in scores.items():
-            checkpoints.save(step, undisturbed[0], {}, score=score, lookback=False)
+            checkpoints.save(step, undisturbed[0], {}, lookback=False)
+            if score is not None:
+                checkpoints.set_score(step, score)
         checkpoints.close()
     assert Checkpoints(tmp_path).steps == [2, 5, 6]
     assert Checkpoints(tmp_path).best_step() == 2

@@ -62,9 +62,7 @@ def test_added_variables_and_levels_leave_the_old_outputs_unchanged(
     )
     weights = random_weights(model)
     checkpoints = Checkpoints(old)
-    checkpoints.save(
-        1, TrainState(weights, weights, ()), {}, score=None, lookback=False
-    )
+    checkpoints.save(1, TrainState(weights, weights, ()), {}, lookback=False)
     checkpoints.wait()
     before = outputs(with_weights(model, weights), stage, old)
 
