@@ -78,7 +78,7 @@ def _side(batches: Iterator[Any], example: np.ndarray) -> Side:
 def _ours(path: Path) -> Side:
     task, data = _task(), neuralwx.open_dataset(path)
     budget = _KEPT_FRAMES * 4 * len(task.channels) * np.prod(task.grid.shape)
-    frames = Frames(data, task.channels, task.grid, budget=int(budget))
+    frames = Frames(data, task.channels, task.grid, budget=int(budget), used=_TIMES)
     windows = Windows(frames, task, frames.times[1:-1], _FRAMES - 2)
     feeder = Feeder(windows, create_mesh(devices=jax.devices()[:1]), _BATCH)
     batches = feeder.batches(shuffled(windows, _BATCH, [0], 0))

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float
 from neuralwx.data.channels import Channel, by_variable, level_index, require
 from neuralwx.data.kept import KeptFrames
 from neuralwx.data.lazy import as_slice, times_per_chunk
-from neuralwx.data.opening import read
+from neuralwx.data.opening import read, read_into
 from neuralwx.data.precipitation import with_precipitation_totals
 from neuralwx.data.task import Task
 from neuralwx.errors import UserError
@@ -31,6 +31,7 @@ class Frames:
     Args:
       region: of `grid`; no more than this needs is read.
       budget: the bytes of decoded frames to keep.
+      used: how many different frames will be asked for, if that is known.
 
     Attributes:
       times: those that the data holds exactly once, in order.
@@ -47,9 +48,10 @@ class Frames:
         grid: Grid,
         region: Region = WHOLE,
         budget: int = 0,
+        used: int = 0,
     ):
         self.channels, self.grid, self.region = tuple(channels), grid, region
-        self._source, self._budget = data, budget
+        self._source, self._budget, self._used = data, budget, used
         self._positions = by_variable(channels)
         data = with_precipitation_totals(data, self._positions)
         for name in self._positions:
@@ -59,20 +61,18 @@ class Frames:
                     f"{name} has the axes {', '.join(map(str, data[name].dims))}. It needs "
                     "time, latitude, longitude and perhaps level, and no others."
                 )
-        levels = [level_index(data, channel) for channel in channels]
-        wanted = sorted({level for level in levels if level is not None})
-        self._levels = [
-            None if level is None else wanted.index(level) for level in levels
-        ]
         self._regrid = Regridder(Grid.of(data), grid, region)
         self._shape = (len(self.channels), *grid.within(region).shape)
-        # Without its index, a time axis of a million entries costs nothing to slice.
-        selected = (
-            data[list(self._positions)].drop_vars("time").isel(self._regrid.needed)
-        )
-        self._data = (
-            selected.isel(level=as_slice(np.array(wanted))) if wanted else selected
-        )
+        self._fields: dict[str, xr.Variable] = {}
+        # Where the fields that need no regridding lie in a frame, to be read in place.
+        self._places: dict[str, int | slice] = {}
+        for name, positions in self._positions.items():
+            levels = np.array([level_index(data, channels[i]) for i in positions])
+            chosen = {} if levels[0] is None else {"level": as_slice(levels)}
+            self._fields[name] = data.variables[name].isel(chosen | self._regrid.needed)
+            place = as_slice(np.array(positions)) if chosen else positions[0]
+            if Grid.of(data).matches(grid) and not isinstance(place, np.ndarray):
+                self._places[name] = place
         times, first, counts = np.unique(
             data["time"].values, return_index=True, return_counts=True
         )
@@ -82,11 +82,13 @@ class Frames:
         self.chunk_length = max(times_per_chunk(data[name]) for name in self._positions)
         # A run is read on the data's own grid, which may be much finer.
         fits = min(_FEWEST_RUNS * self.chunk_length, count) <= self.capacity
-        self.source_bytes = self._data.nbytes // count
+        self.source_bytes = sum(x.nbytes for x in self._fields.values()) // count
         fits &= self.source_bytes * min(self.chunk_length, count) <= budget
         self.run_length = self.chunk_length if fits else 1
         runs = count if count <= self.capacity else self.capacity // self.run_length
         self._kept = KeptFrames(self._read, count, self.run_length, runs)
+        if self.chunk_length == 1 and self._places and used > 2 * self.capacity:
+            self.capacity = 0  # Keeping each would cost more than the few hits save.
         self._parts: dict[str, Frames] = {}
 
     def part(self, channels: Sequence[Channel], region: Region) -> "Frames":
@@ -97,7 +99,9 @@ class Frames:
         if key not in self._parts:
             self._kept.clear()  # The parts share its budget.
             budget = self._budget * len(channels) // len(self.channels)
-            self._parts[key] = Frames(self._source, channels, self.grid, region, budget)
+            self._parts[key] = Frames(
+                self._source, channels, self.grid, region, budget, self._used
+            )
         return self._parts[key]
 
     def has(self, times: np.ndarray) -> Bool[np.ndarray, "..."]:
@@ -120,13 +124,19 @@ class Frames:
         return self._indices[np.searchsorted(self.times, times)]
 
     def _read(self, indices: list[int]) -> np.ndarray:
-        fields = read(self._data.isel(time=as_slice(np.array(indices))))
         frames = np.empty((len(indices), *self._shape), np.float32)
-        for name, positions in self._positions.items():
-            values = self._regrid(fields.variables[name].values)
-            for position in positions:
-                level = self._levels[position]
-                frames[:, position] = values if level is None else values[:, level]
+        arrays = {
+            name: frames[:, self._places[name]]
+            if name in self._places
+            else np.empty((len(indices), *field.shape[1:]), field.dtype)
+            for name, field in self._fields.items()
+        }
+        read_into(self._fields, as_slice(np.array(indices)), arrays)
+        for name in self._fields.keys() - self._places.keys():
+            values = self._regrid(arrays[name])
+            frames[:, self._positions[name]] = values.reshape(
+                len(indices), -1, *self._shape[1:]
+            )
         return frames
 
 

@@ -28,7 +28,11 @@ def apply_masks(
     A prescribed field, such as sea temperature, is instead filled from the nearest value.
     """
     hole, prescribed = None, task.prescribed
+    with np.errstate(invalid="ignore", over="ignore"):
+        is_whole = np.isfinite(np.einsum("fcyx->c", values))
     for position, channel in enumerate(channels):
+        if is_whole[position] and channel not in task.missing:
+            continue
         fields = values[:, position]
         mask = task.missing[channel][region] if channel in task.missing else False
         if channel in task.missing:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 import xarray as xr
 import xarray_tensorstore
 
@@ -93,13 +94,36 @@ def read(dataset: xr.Dataset) -> xr.Dataset:
     """A copy of a lazy selection in memory. Zarr chunks are read concurrently."""
     values = {}
     for name, field in xarray_tensorstore.read(dataset).data_vars.variables.items():
-        try:
+        with _reading(name):
             values[name] = field.values
-        except (OSError, RuntimeError, ValueError) as error:
-            raise UserError(
-                f"Cannot read {name}; its file may be damaged ({cause_of(error)})."
-            ) from error
     return dataset.copy(data=values)
+
+
+def read_into(
+    fields: Mapping[str, xr.Variable],
+    times: slice | np.ndarray,
+    arrays: Mapping[str, np.ndarray],
+) -> None:
+    """Those times of each field. A plain Zarr field is decoded straight into its array."""
+    copies = {
+        name: stores.start_copy(x, times, arrays[name]) for name, x in fields.items()
+    }
+    for name, copy in copies.items():
+        with _reading(name):
+            if copy is None:
+                arrays[name][...] = fields[name][times].values
+            else:
+                copy.result()
+
+
+@contextlib.contextmanager
+def _reading(name: object) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError, ValueError) as error:
+        raise UserError(
+            f"Cannot read {name}; its file may be damaged ({cause_of(error)})."
+        ) from error
 
 
 class _Opening:

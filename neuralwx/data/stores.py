@@ -134,6 +134,18 @@ def _metadata(array: zarr.Array) -> dict:
     return metadata
 
 
+def start_copy(
+    field: xr.Variable, times: slice | np.ndarray, out: np.ndarray
+) -> tensorstore.WriteFutures | None:
+    """None unless the field is stored just as it is read, and in the type of `out`."""
+    if not isinstance(field._data, _TensorStoreAdapter) or field.dtype != out.dtype:
+        return None
+    view = field._data.array[times][
+        tensorstore.d[:].translate_to[0].label[[""] * out.ndim]
+    ]
+    return tensorstore.array(out, copy=False, write=True).write(view)
+
+
 def _open_array(
     path: str, array: zarr.Array, context: tensorstore.Context, cached: bool = False
 ) -> list[tensorstore.Future]:

@@ -89,12 +89,14 @@ class Windows:
         None where any order reads as fast as any other, or none is good.
         """
         frames = self._frames
+        if frames.chunk_length == 1:
+            return None
         first, last = (
             frames.positions(self.starts + offset) // frames.run_length
             for offset in self._offsets[[0, -1]]
         )
         runs = frames.capacity // frames.run_length
-        if frames.chunk_length == 1 or last.max() - first.min() < runs:
+        if last.max() - first.min() < runs:
             return None
         count = runs // (1 + (last - first).max())
         if frames.run_length > 1 and count >= _FEWEST_STRETCHES:

@@ -31,7 +31,8 @@ from neuralwx.weather.selection import (
 def frames_of(
     options: DataOptions, split: Split, channels: tuple[Channel, ...], grid: Grid
 ) -> Frames:
-    return Frames(split.data, channels, grid, budget=int(options.memory_gb * 2**30))
+    budget = int(options.memory_gb * 2**30)
+    return Frames(split.data, channels, grid, budget=budget, used=len(split.times))
 
 
 def mean_field_of(channel: Channel) -> Channel:

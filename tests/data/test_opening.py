@@ -133,7 +133,7 @@ def test_a_forecast_keeps_its_leads_and_members(clean, tmp_path, suffix):
 
 
 def test_names(clean):
-    data = xr.Dataset({"z": clean[PRESSURE].drop_attrs(), "mine": clean[PRESSURE]})
+    data = xr.Dataset({"z": 0 * clean[PRESSURE].drop_attrs(), "mine": clean[PRESSURE]})
     assert list(open_dataset(data)) == ["geopotential_at_surface", "mine"]
     height = (clean.geopotential / 9.80665).drop_attrs()
     assert_same(open_dataset(xr.Dataset({"gh": height})), clean[["geopotential"]])

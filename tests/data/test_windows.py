@@ -5,7 +5,7 @@ from synthetic import HOUR, START, atmosphere, plain_task, waves
 from neuralwx import UserError, open_dataset
 from neuralwx.data.channels import Channel
 from neuralwx.data.frames import Frames
-from neuralwx.data.opening import read
+from neuralwx.data.opening import read_into
 from neuralwx.data.times import parse_period, parse_starts, spread_starts
 from neuralwx.data.windows import Windows
 from neuralwx.geometry.grids import Grid
@@ -83,13 +83,11 @@ def test_a_region_of_a_window_is_read_alone_and_equals_that_of_the_whole(
     windows = Windows(frames, task, frames.times[1:3], 1)
     whole, sizes = windows[1], {}
 
-    def watched(selection):
-        sizes.update(
-            {name: x[0].size / x.sizes.get("level", 1) for name, x in selection.items()}
-        )
-        return read(selection)
+    def watched(fields, *arguments):
+        sizes.update({name: np.prod(x.shape[-2:]) for name, x in fields.items()})
+        read_into(fields, *arguments)
 
-    monkeypatch.setattr("neuralwx.data.frames.read", watched)
+    monkeypatch.setattr("neuralwx.data.frames.read_into", watched)
     for region in [(slice(1, 3), slice(0, 4)), (slice(3, 5), slice(7, 10))]:
         for part, expected in zip(windows.within(*region)[1], whole, strict=True):
             np.testing.assert_array_equal(part, expected[..., *region])
