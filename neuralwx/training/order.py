@@ -19,7 +19,7 @@ def shuffled(
     time, and all their examples shuffled.
     """
     if pools := getattr(source, "pools", None):
-        indices = _pooled(*pools, seed, consumed)
+        indices = _pooled(pools, seed, consumed)
     else:
         order = grain.MapDataset.range(len(source))
         order = order.seed(int(np.random.SeedSequence(seed).generate_state(1)[0]))
@@ -29,12 +29,12 @@ def shuffled(
 
 
 def _pooled(
-    groups: np.ndarray, held: int, seed: Sequence[int], consumed: int
+    pools: tuple[np.ndarray, int], seed: Sequence[int], consumed: int
 ) -> Iterator[int]:
-    names, groups = np.unique(groups, return_inverse=True)
+    (names, groups), held = np.unique(pools[0], return_inverse=True), pools[1]
     first_pass, skipped = divmod(consumed, len(groups))
     for each in itertools.count(first_pass):
         rng = np.random.default_rng([*seed, each])
-        pools = rng.permutation(len(names)) % -(-len(names) // held)
-        yield from np.lexsort([rng.random(len(groups)), pools[groups]])[skipped:]
+        turns = rng.permutation(len(names)) % -(-len(names) // held)
+        yield from np.lexsort([rng.random(len(groups)), turns[groups]])[skipped:]
         skipped = 0

@@ -76,7 +76,8 @@ def starting_point(
     blueprint = Blueprint.from_files(files, folder.path, config.model_class)
     task = blueprint.task
     blueprint.model_class.check_mesh(blueprint.options, task.grid, dict(config.mesh))
-    model, optimizer_state = blueprint.build(config.seed), {}
+    model = blueprint.build(config.seed)
+    optimizer_state: Arrays = {}
     if source is not None:
         weights, optimizer_state = source.arrays_for(blueprint)
         try:
