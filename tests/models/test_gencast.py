@@ -73,20 +73,19 @@ def test_land_stays_missing_and_rain_is_an_output_only(run):
 def test_a_fine_tune_can_change_the_mesh_and_the_sampler(planned, run, path):
     model, *_ = planned(
         "gencast:tiny", f"data.path={path}", f"init_from={run}", "model.mesh_refinements=2",
-        "model.noise_levels=5", "model.hops=7", "init_changes=mesh_refinements,noise_levels",
+        "model.noise_levels=5",
     )  # fmt: skip
     options = model.options
-    assert (options.mesh_refinements, options.noise_levels, options.hops) == (2, 5, 2)
+    assert (options.mesh_refinements, options.noise_levels) == (2, 5)
 
 
 def test_a_fine_tune_cannot_change_the_width(planned, run, path):
-    with pytest.raises(UserError, match="init_changes=width"):
+    with pytest.raises(UserError, match=r"model\.width changed"):
         planned(
             "gencast:tiny",
             f"data.path={path}",
             f"init_from={run}",
             "model.width=8",
-            "init_changes=width",
         )
 
 
@@ -99,7 +98,7 @@ def test_a_fine_tune_on_a_finer_grid_takes_its_coast(planned, run, tmp_path):
     _, (stage,), _ = planned(
         "gencast:tiny", f"data.path={tmp_path}/fine.nc", f"init_from={run}"
     )
-    is_missing = np.isnan(stage.source[0].inputs).any(axis=(0, 1))
+    is_missing = np.isnan(stage.source.whole(0).inputs).any(axis=(0, 1))
     assert (
         is_missing[fine["land_sea_mask"].values > 0].all() and is_missing.mean() < 0.5
     )
