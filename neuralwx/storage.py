@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 import os
+import re
 import shutil
 import threading
 import time
@@ -63,6 +64,17 @@ def patiently(read: Callable[[], Any], what: object) -> Any:
         return read()
     except OSError as error:
         raise UserError(f"Cannot read {what}: {error}.") from error
+
+
+@contextlib.contextmanager
+def with_os_errors() -> Iterator[None]:
+    """TensorStore reports a full disk as a `ValueError`, many lines long."""
+    try:
+        yield
+    except ValueError as error:
+        if code := re.search(r"os_error_code='(\d+)'", str(error)):
+            raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
+        raise
 
 
 def write_atomically(path: Location, content: bytes) -> None:

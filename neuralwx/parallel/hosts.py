@@ -77,10 +77,10 @@ def files_from_leader(function: Callable[[], Mapping[str, bytes]]) -> dict[str, 
     return {name: base64.b64decode(text) for name, text in texts.items()}
 
 
-def check_same(value: Any, what: str) -> None:
-    first, *others = exchange(value)
+def check_same(values: Mapping[str, Any]) -> None:
+    first, *others = exchange(values)
     for process, other in enumerate(others, 1):
-        if other != first:
+        for what in sorted(k for k in first | other if first.get(k) != other.get(k)):
             raise SharedError(
                 f"Process {process} and process 0 differ in {what}. Every process must "
                 "run the same command on the same data."

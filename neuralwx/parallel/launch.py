@@ -75,7 +75,8 @@ def joined(
     else:
         assert job.coordinator is not None
         logging.getLogger(__name__).info(
-            f"Process {job.process_id} of {job.num_processes} is joining {job.coordinator}"
+            f"Process {job.process_id} of {job.num_processes} is joining {job.coordinator}. "
+            "It waits five minutes for the others, which each need their own --process_id."
         )
         jax.distributed.initialize(
             *job[:3],

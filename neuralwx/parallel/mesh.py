@@ -28,8 +28,11 @@ def create_mesh(
     devices = jax.devices() if devices is None else devices
     shards = (ensemble, z, x, y)
     if min(shards) < 1 or len(devices) % math.prod(shards):
+        given = {
+            f"mesh.{k}": n for k, n in zip(AXES[1:], shards, strict=True) if n != 1
+        }
         raise UserError(
-            f"mesh.ensemble × mesh.z × mesh.x × mesh.y is {' × '.join(map(str, shards))}, "
+            f"{' × '.join(given)} is {' × '.join(map(str, given.values()))}, "
             f"which must divide the number of devices, {len(devices)}."
         )
     shape = (len(devices) // math.prod(shards), *shards)

@@ -13,7 +13,7 @@ import xarray as xr
 from neuralwx.data import stores
 from neuralwx.data.moments import pair_starts
 from neuralwx.data.opening import Paths, read
-from neuralwx.data.paths import fingerprint
+from neuralwx.data.paths import draft_of, fingerprint
 from neuralwx.data.saving import check_output
 from neuralwx.data.statistics_files import (
     Manifest,
@@ -80,7 +80,10 @@ def prepare_dataset(
             census = take_census(plan, counts)
             draft.finish(os.fspath(out), overwrite)
     except OSError as error:
-        raise UserError(f"Cannot write {out}: {error.strerror or error}.") from error
+        raise UserError(
+            f"Cannot write {out}: {error.strerror or error}. The same command goes on from "
+            f"what is in {draft_of(target)}; delete that to give up."
+        ) from error
     return census
 
 

@@ -22,6 +22,7 @@ from neuralwx.data.saving import frame_chunks, publish
 from neuralwx.errors import UserError
 from neuralwx.geometry.regridding import regrid
 from neuralwx.preparation.plan import Plan
+from neuralwx.storage import with_os_errors
 
 logger = logging.getLogger(__name__)
 
@@ -55,10 +56,10 @@ class Draft:
             "kvstore": {"driver": "file", "path": f"{self.store / name}/"},
             "store_data_equal_to_fill_value": True,
         }
-        array = tensorstore.open(spec, open=True).result()
-        array[(*[slice(None)] * axis, times)].write(
-            values.astype(np.float32, copy=False)
-        ).result()
+        with with_os_errors():
+            array = tensorstore.open(spec, open=True).result()
+            part = array[(*[slice(None)] * axis, times)]
+            part.write(values.astype(np.float32, copy=False)).result()
 
     def finish(self, out: str | Path, overwrite: bool) -> None:
         for leftover in self.measured.glob("*.partial"):

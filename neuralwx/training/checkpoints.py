@@ -192,12 +192,13 @@ class Checkpoints:
             folder.mkdir(parents=True, exist_ok=True)
             for item, arrays in items.items():
                 if arrays:
-                    _checkpointer().save(storage.address(folder / item), arrays)
+                    with storage.with_os_errors():
+                        _checkpointer().save(storage.address(folder / item), arrays)
             self._write_record(step)
-        except Exception as error:  # TensorStore reports a full disk as a ValueError.
+        except Exception as error:
             storage.remove(folder)
-            cause = str(error).split(" [source locations")[0][-300:]
-            raise OSError(f"saving step {step} failed: {cause}") from error
+            cause = getattr(error, "strerror", None) or str(error)[:300]
+            raise OSError(f"saving step {step} failed ({cause})") from error
         for each in dropped:
             self._delete(each)
 
@@ -254,6 +255,8 @@ def _checksums(arrays: Arrays) -> dict[str, int]:
 
 @functools.cache
 def _checkpointer() -> ocp.Checkpointer:
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).addFilter(_is_worth_logging)
     own = ocp.multihost.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
     handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
@@ -261,10 +264,9 @@ def _checkpointer() -> ocp.Checkpointer:
 
 
 def _restore(folder: storage.Location) -> Arrays:
-    # Orbax reads all arrays at once, and asyncio logs a traceback for each that fails.
-    logging.getLogger("asyncio").addFilter(_is_not_from_orbax)
     return _checkpointer().restore(storage.address(folder))
 
 
-def _is_not_from_orbax(record: logging.LogRecord) -> bool:
-    return "orbax" not in record.getMessage()
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Orbax's threads and tasks each log a traceback of the error that is then raised."""
+    return not (record.exc_info and "orbax" in logging.Formatter().format(record))

@@ -76,7 +76,7 @@ class RunFolder:
     ):
         self.path, self.dry_run, self._overwrite = locate(path), dry_run, overwrite
         self._config = json.loads(json.dumps(config, default=_name))
-        check_same(self._config, "their configs")
+        check_same(dict(_leaves(self._config)))
         self.resuming = self.act(self._inspect)
         if isinstance(self.path, Path) and not dry_run:
             self.act(self._check_is_free)

@@ -101,7 +101,7 @@ def plan_run(config: ConfigDict, folder: RunFolder, mesh: Mesh) -> Plan:
 
     train_split, held_out_split = open_splits(data_options)
     times = f"training on {train_split} and holding out {held_out_split}"
-    check_same(times, "the times of their data")
+    check_same({"the times of their data": times})
     blueprint, model, frames, optimizer_state = starting_point(
         config, folder, data_options, train_split, times
     )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,11 @@ from neuralwx.data.times import format_duration
 from neuralwx.errors import UserError
 from neuralwx.inference.loading import load
 from neuralwx.models.blueprint import Blueprint
-from neuralwx.models.transfer import relabelled
+from neuralwx.models.transfer import Labels, relabelled
 from neuralwx.storage import locate
 from neuralwx.training.checkpoints import Arrays, Checkpoints
 from neuralwx.weather.selection import DataOptions, Split, choose_channels, choose_grid
+from neuralwx.weather.stages import NameFilter
 from neuralwx.weather.tasks import mean_field_of, measure_task, non_negative
 
 logger = logging.getLogger(__name__)
@@ -64,8 +65,8 @@ class Inheritance:
         changes = {name: config.model[name] for name in config.init_changes}
         self.options = dataclasses.replace(self._blueprint.options, **changes)
         logger.info(
-            f"Starting from {config.init_from}, with its statistics, step and inputs, and "
-            f"{self.options} in place of config.model"
+            f"Starting from {config.init_from}, with its statistics, step and inputs, and its "
+            f"options in place of config.model{''.join(f', but {k}={x}' for k, x in changes.items())}"
         )
 
     def task(self, options: DataOptions, train: Split) -> Task:
@@ -84,14 +85,29 @@ class Inheritance:
 
     def arrays_for(self, blueprint: Blueprint) -> tuple[Arrays, Arrays]:
         """The weights, and the optimiser's state if it is kept."""
+        old, new = self._labels(blueprint)
+        weights: Any = self._weights
+        return relabelled(weights, old, new), relabelled(self._optimizer, old, new)
+
+    def check_frozen(self, blueprint: Blueprint, frozen: str) -> None:
+        old, new = self._labels(blueprint)
+        for name, labels in new.items():
+            is_frozen = not NameFilter("", frozen)(name.split("/"), None)
+            if is_frozen and set(labels.names) - set(old[name].names):
+                raise UserError(
+                    f"frozen is {frozen!r}, which matches {name}. That weight has to learn "
+                    "the variables that were added, so leave it out."
+                )
+
+    def _labels(
+        self, blueprint: Blueprint
+    ) -> tuple[Mapping[str, Labels], Mapping[str, Labels]]:
         old, new = (
             each.model_class.weight_labels(each.options, each.task)
             for each in (self._blueprint, blueprint)
         )
-        if old.keys() != new.keys():  # The layers differ, which `misfit` reports.
-            new = {}
-        weights: Any = self._weights
-        return relabelled(weights, old, new), relabelled(self._optimizer, old, new)
+        # If the layers differ, `misfit` will report it.
+        return old, new if old.keys() == new.keys() else {}
 
     def misfit(self, error: UserError) -> UserError:
         changes = ", ".join(f"model.{name}" for name in self._changes)

@@ -68,9 +68,10 @@ def starting_point(
         check_period(frames, task, split.times, "training")
         sample = functools.partial(sample_windows, frames, task, split.times)
         task = config.model_class.calibrate(model_options, task, sample)
-        return Blueprint(
-            config.model_class, model_options, task, config.precision
-        ).to_files()
+        blueprint = Blueprint(config.model_class, model_options, task, config.precision)
+        if source:
+            source.check_frozen(blueprint, config.frozen)
+        return blueprint.to_files()
 
     files = files_from_leader(describe)
     blueprint = Blueprint.from_files(files, folder.path, config.model_class)

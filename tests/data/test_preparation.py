@@ -1,9 +1,11 @@
 import logging
 import os
+import resource
 import shutil
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -331,3 +333,26 @@ def test_two_runs_never_write_one_store(clean, tmp_path):
     draft_of(out).mkdir()
     with FileLock(draft_of(out) / "lock"), pytest.raises(UserError, match="Another"):
         prepare(clean, out)
+
+
+def test_a_full_disk_is_named_and_the_same_call_goes_on(hourly, tmp_path):
+    hourly.to_netcdf(tmp_path / "data.nc")
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    write_block = building._write_block
+
+    def write_on_a_full_disk(*arguments):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, usual[1]))
+        write_block(*arguments)
+
+    try:
+        with (
+            mock.patch.object(building, "_write_block", write_on_a_full_disk),
+            pytest.raises(UserError, match=r"File too large\. The same command"),
+        ):
+            prepare(tmp_path / "data.nc", tmp_path / "out.zarr")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    prepare(tmp_path / "data.nc", tmp_path / "out.zarr")
+    np.testing.assert_allclose(
+        open_dataset(tmp_path / "out.zarr")["temperature"], hourly["temperature"], 1e-6
+    )

@@ -81,17 +81,20 @@ def test_a_lasting_read_error_saves_every_update_before_it(tmp_path, calm):
 
 
 @pytest.mark.parametrize("limit", [600, 2000])  # Below a checkpoint's files, and above.
-def test_a_full_disk_is_named_and_earlier_checkpoints_stay_whole(tmp_path, calm, limit):
+def test_a_full_disk_is_named_and_earlier_checkpoints_stay_whole(
+    tmp_path, calm, caplog, limit
+):
     usual = resource.getrlimit(resource.RLIMIT_FSIZE)
     log_every = 99 if limit < 1000 else 1
     source = Troubled(
         trouble=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, usual[1]))
     )
     try:
-        with pytest.raises(UserError, match=r"Cannot write to --workdir.*too large"):
+        with pytest.raises(UserError, match=r"--workdir=\S+: [\w (]*File too large"):
             train(tmp_path, source, log_every=log_every)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert "Traceback" not in caplog.text
     chex.assert_trees_all_equal(train(tmp_path), calm[1])
 
 

@@ -70,6 +70,8 @@ def test_added_variables_and_levels_leave_the_old_outputs_unchanged(
         *shared, "data.variables=temperature,specific_humidity,geopotential,land_sea_mask",
         "data.levels=850,500,250", f"init_from={old}", workdir=new,
     )  # fmt: skip
+    with pytest.raises(UserError, match="has to learn the variables that were added"):
+        planned(*shared, "data.levels=250,500", f"init_from={old}", "frozen=^encoder")
     after = outputs(model, stage, new)
     assert len(after) == 9
     for channel, expected in before.items():
