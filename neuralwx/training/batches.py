@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -33,10 +33,13 @@ Indices = Int[np.ndarray, " example"]
 class Batch(NamedTuple):
     """Attributes:
     attempts: for each example, how many were unusable before the one that is there.
+    read_on: starts on later batches. Call it once the devices have been given this one,
+      since waking the readers can hold up the calling thread for milliseconds.
     """
 
     arrays: PyTree
     attempts: Indices
+    read_on: Callable[[], None] = lambda: None
 
 
 def bytes_on_a_device(arrays: PyTree) -> int:
@@ -123,8 +126,8 @@ class Feeder:
                     attempts, is_agreed = _agree(future := load(indices, attempts))
                 arrays = future.result().arrays
                 ahead = batches_ahead(arrays)
+                yield Batch(arrays, attempts, read_ahead)
                 read_ahead()
-                yield Batch(arrays, attempts)
 
     def _load(self, readers: Executor, indices: Indices, attempts: Indices) -> Batch:
         examples, made = zip(

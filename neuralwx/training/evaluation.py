@@ -69,6 +69,7 @@ class Evaluator:
         for indices, batch in zip(order, batches, strict=True):
             self._pause()
             each = self._score(weights, self._skeleton, batch.arrays, indices)
+            batch.read_on()
             scores.append(jax.device_get(each))
             counts.extend((indices < count) & (batch.attempts == 0))
         joined = jax.tree.map(lambda *x: np.concatenate(x)[np.array(counts)], *scores)

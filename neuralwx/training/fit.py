@@ -243,7 +243,7 @@ class _Trainer:
                 self.stop_if_asked(results)
                 try:
                     with self.stopwatch.waiting():
-                        batch = next(batches).arrays
+                        batch = next(batches)
                 except UserError:
                     self.save_to_stop(results)
                     raise
@@ -253,8 +253,9 @@ class _Trainer:
                     self.keeper.restarts.total,
                 )
                 self.state, (numbers, metrics) = self.updates[self.stage](
-                    self.state, self.skeleton, batch, clock
+                    self.state, self.skeleton, batch.arrays, clock
                 )
+                batch.read_on()
                 self.step += 1
                 self.bar.update()
                 # The host stays one update ahead. Each more would hold a batch, and delay

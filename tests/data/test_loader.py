@@ -88,7 +88,9 @@ def test_batches_are_read_ahead_in_the_background_within_a_budget(
 
     order = (asked.append(i) or np.array([i]) for i in itertools.count())
     stream = Feeder(Source(), create_mesh(devices=jax.devices()[:1]), 1).batches(order)
-    assert isinstance(next(stream).arrays, jax.Array)
+    batch = next(stream)
+    batch.read_on()
+    assert isinstance(batch.arrays, jax.Array)
     assert (
         all(done.acquire(timeout=30) for _ in range(1 + ahead))
         and len(asked) == 1 + ahead
