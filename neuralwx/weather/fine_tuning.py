@@ -64,9 +64,10 @@ class Inheritance:
             )
         changes = {name: config.model[name] for name in config.init_changes}
         self.options = dataclasses.replace(self._blueprint.options, **changes)
+        but = "".join(f", but {name}={value}" for name, value in changes.items())
         logger.info(
             f"Starting from {config.init_from}, with its statistics, step and inputs, and its "
-            f"options in place of config.model{''.join(f', but {k}={x}' for k, x in changes.items())}"
+            f"options in place of config.model{but}"
         )
 
     def task(self, options: DataOptions, train: Split) -> Task:
@@ -111,9 +112,8 @@ class Inheritance:
 
     def misfit(self, error: UserError) -> UserError:
         changes = ", ".join(f"model.{name}" for name in self._changes)
-        return UserError(
-            f"{self._name} does not fit {f'with its {changes} changed' if changes else 'this model'}. {error}"
-        )
+        how = f"with its {changes} changed" if changes else "this model"
+        return UserError(f"{self._name} does not fit {how}. {error}")
 
     def _with_chosen_channels(
         self, task: Task, options: DataOptions, train: Split

@@ -66,7 +66,9 @@ def starting_point(
             config.model_class.check_mesh(model_options, grid, dict(config.mesh))
             task, frames = measure_task(options, split, grid)
         check_period(frames, task, split.times, "training")
-        sample = functools.partial(sample_windows, frames, task, split.times)
+        sample = functools.partial(
+            sample_windows, frames, task, split.times, options.statistics_samples
+        )
         task = config.model_class.calibrate(model_options, task, sample)
         blueprint = Blueprint(config.model_class, model_options, task, config.precision)
         if source:

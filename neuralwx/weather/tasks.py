@@ -89,7 +89,12 @@ def measure_task(options: DataOptions, train: Split, grid: Grid) -> tuple[Task, 
 
 
 def sample_windows(
-    frames: Frames, task: Task, times: np.ndarray, lead: np.timedelta64, count: int
+    frames: Frames,
+    task: Task,
+    times: np.ndarray,
+    most: int,
+    lead: np.timedelta64,
+    count: int,
 ) -> Iterator[Window]:
     """Pairs of frames, as many steps apart as `lead` holds and the `times` allow."""
     times = times[frames.has(times)]
@@ -97,7 +102,7 @@ def sample_windows(
         pair = dataclasses.replace(task, step=steps * task.step, input_frames=1)
         if len(starts := whole_starts(times, window_offsets(pair, 1), times)):
             windows = Windows(frames, pair, starts, 1)
-            return map(windows.whole, even_sample(len(starts), count))
+            return map(windows.whole, even_sample(len(starts), min(count, most)))
     raise UserError(f"No two training times are {format_duration(task.step)} apart.")
 
 
