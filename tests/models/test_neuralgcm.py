@@ -174,7 +174,7 @@ def test_era5_names_a_forcing_that_the_data_lacks(train, tmp_path):
 def test_era5_says_within_seconds_that_its_data_cannot_be_reached(
     train, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("neuralwx.data.opening._PATIENCE_SECONDS", 1)
+    monkeypatch.setattr("neuralwx.data.paths._PATIENCE_SECONDS", 1)
     silent = http.server.HTTPServer(
         ("127.0.0.1", 0), http.server.BaseHTTPRequestHandler
     )

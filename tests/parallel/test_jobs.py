@@ -60,7 +60,7 @@ def worst_differences(run, expected):
 def test_two_hosts_that_split_each_map_train_and_forecast_as_one_device(
     train, path, tmp_path
 ):
-    fields = (*fields_for("fgn", path), "steps=8", "precision=float64")
+    fields = (*fields_for("fgn", path), "steps=13", "precision=float64")
     alone = train("fgn:tiny", tmp_path / "alone", *fields)
     logs = run_job(
         "fgn", tmp_path / "job", (*fields, "mesh.x=2", "mesh.y=2"), devices=2
