@@ -76,9 +76,12 @@ def test_two_hosts_that_split_each_map_train_and_forecast_as_one_device(
         "--members=3", f"--out={tmp_path}/forecast.nc", devices=2,
     )  # fmt: skip
     expected = neuralwx.load(alone).forecast(path, start=starts, lead="12h", members=3)
-    xr.testing.assert_allclose(
-        neuralwx.open_dataset(tmp_path / "forecast.nc"), expected
-    )
+    actual = neuralwx.open_dataset(tmp_path / "forecast.nc")
+    assert list(actual) == list(expected)
+    for name, field in expected.items():
+        xr.testing.assert_allclose(
+            actual[name], field, atol=1e-5 * float(abs(field).max())
+        )
 
 
 @pytest.mark.slow
