@@ -1,0 +1,1 @@
+"""Models of other things than weather, built on the public API alone."""
