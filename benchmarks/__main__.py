@@ -4,33 +4,24 @@ python -m benchmarks NAME [--json] [--rounds=15]
 """
 
 import argparse
-import functools
 import json
+import pkgutil
 
-from benchmarks import (
-    accelerator,
-    gencast,
-    graphcast,
-    loader,
-    neuralgcm,
-    preparation,
-    presets,
-)
-
+# Imported when chosen, since each has needs of its own.
 BENCHMARKS = {
-    "graphcast-train": graphcast.train,
-    "graphcast-forecast": graphcast.forecast,
-    "gencast-sample": gencast.sample,
-    "gencast-train": gencast.train,
-    "gencast-sample-wide": gencast.wide_sample,
-    "gencast-train-wide": gencast.wide_train,
-    "gencast-scaling": gencast.scaling,
-    "neuralgcm-forecast": neuralgcm.forecast,
-    "loader": loader.run,
-    "preparation": preparation.scaling,
-    "presets": presets.run,
-    "accelerator": accelerator.run,
-    "accelerator-small": functools.partial(accelerator.run, small=True),
+    "graphcast-train": "graphcast:train",
+    "graphcast-forecast": "graphcast:forecast",
+    "gencast-sample": "gencast:sample",
+    "gencast-train": "gencast:train",
+    "gencast-sample-wide": "gencast:wide_sample",
+    "gencast-train-wide": "gencast:wide_train",
+    "gencast-scaling": "gencast:scaling",
+    "neuralgcm-forecast": "neuralgcm:forecast",
+    "loader": "loader:run",
+    "preparation": "preparation:scaling",
+    "presets": "presets:run",
+    "accelerator": "accelerator:run",
+    "accelerator-small": "accelerator:run_small",
 }
 
 
@@ -40,7 +31,8 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="print one line")
     parser.add_argument("--rounds", type=int, default=15, help="calls of each side")
     arguments = parser.parse_args()
-    result = {"name": arguments.name, **BENCHMARKS[arguments.name](arguments.rounds)}
+    benchmark = pkgutil.resolve_name(f"benchmarks.{BENCHMARKS[arguments.name]}")
+    result = {"name": arguments.name, **benchmark(arguments.rounds)}
     print(json.dumps(result, indent=None if arguments.json else 2))
     if result.get("failed"):
         raise SystemExit(1)

@@ -1,6 +1,7 @@
 """The device's tests, and the published sizes in bfloat16 with random weights and data."""
 
 import contextlib
+import functools
 import itertools
 import os
 import signal
@@ -55,6 +56,9 @@ def run(rounds: int, small: bool = False) -> dict[str, Any]:
     }
     results = {name: _alone(deadline, *part) for name, part in parts.items()}
     return results | {"failed": [name for name, x in results.items() if "error" in x]}
+
+
+run_small = functools.partial(run, small=True)
 
 
 def _alone(deadline: float, *part: Any) -> dict[str, Any]:

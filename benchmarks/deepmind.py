@@ -9,7 +9,7 @@ import haiku as hk
 import jax
 import numpy as np
 import xarray as xr
-from graphcast import grid_mesh_connectivity, normalization, xarray_jax
+from graphcast import casting, grid_mesh_connectivity, normalization, xarray_jax
 from scipy.spatial import KDTree
 
 from benchmarks.race import Side
@@ -42,9 +42,8 @@ class Peer:
         ).start()
 
         def predictor() -> Any:
-            return normalization.InputsAndResiduals(
-                create(), scales, means, differences
-            )
+            cast = casting.Bfloat16Cast(create(), workload.precision == "bfloat16")
+            return normalization.InputsAndResiduals(cast, scales, means, differences)
 
         self._predict = hk.transform(lambda *data: predictor()(*data))
         self._loss = hk.transform(

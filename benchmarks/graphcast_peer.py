@@ -19,12 +19,12 @@ def create(workload: Workload) -> Peer:
         gnn_msg_steps=options.layers,
         hidden_layers=options.hidden_layers,
         radius_query_fraction_edge_length=options.radius_fraction,
+        mesh2grid_edge_normalization_factor=options.decoder_edge_scale or None,
     )
-    return Peer(
-        workload,
-        lambda: graphcast.GraphCast(config, graphcast.TASK_13),
-        convert_weights,
+    task = (
+        graphcast.TASK if len(workload.config.data.levels) > 13 else graphcast.TASK_13
     )
+    return Peer(workload, lambda: graphcast.GraphCast(config, task), convert_weights)
 
 
 def side(work: str, workload: Workload, compiler_options: dict[str, Any]) -> Side:

@@ -4,9 +4,10 @@ import dataclasses
 import functools
 from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from dinosaur import spherical_harmonic
+from dinosaur import jax_numpy_utils, spherical_harmonic
 from jaxtyping import Array, Float
 
 from neuralwx.errors import UserError
@@ -19,17 +20,63 @@ Modal = Float[Array, "_ order degree"]
 
 
 @dataclasses.dataclass(frozen=True)
-class _ShardedHarmonics(spherical_harmonic.FastSphericalHarmonics):
-    """Sharded by constraints, so that no shape, weight or noise depends on the mesh."""
+class _Harmonics(spherical_harmonic.FastSphericalHarmonics):
+    """dinosaur's transforms, laid out so that no array's last axis is ever transposed.
+
+    Each direction is the other's adjoint, and has tables of its own. Otherwise the
+    compiler would store a transposed table for every transform in a program. They are
+    sharded by constraints, so that no shape, weight or noise depends on the mesh.
+    """
 
     # An FFT would gather whole circles of latitude.
     fourier_method: Any = "matmul"
+    stacked_fourier_transforms: Any = False
 
     def transform(self, x: Any) -> Any:
-        return by_layer(super().transform(by_layer(x)))
+        return by_layer(_analyze(self, by_layer(jnp.multiply(self.basis.w, x))))
 
     def inverse_transform(self, x: Any) -> Any:
-        return by_layer(super().inverse_transform(by_layer(x)))
+        return by_layer(_synthesize(self, by_layer(jnp.asarray(x))))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _synthesize(harmonics: _Harmonics, x: Array) -> Array:
+    """m is the order, s cosine or sine, l the degree, i the longitude and j the latitude."""
+    fourier, legendre = _tables(harmonics, x.dtype, False)
+    x = jnp.moveaxis(x, -2, 0)
+    x = _product("ms...l,mlj->ms...j", x.reshape(-1, 2, *x.shape[1:]), legendre)
+    x = _product("im,m...->i...", fourier, x.reshape(-1, *x.shape[2:]))
+    return jnp.moveaxis(x, 0, -2)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _analyze(harmonics: _Harmonics, x: Array) -> Array:
+    fourier, legendre = _tables(harmonics, x.dtype, True)
+    x = _product("mi,i...->m...", fourier, jnp.moveaxis(x, -2, 0))
+    x = _product("ms...j,mjl->ms...l", x.reshape(-1, 2, *x.shape[1:]), legendre)
+    return jnp.moveaxis(x.reshape(-1, *x.shape[2:]), 0, -2)
+
+
+_synthesize.defvjp(
+    lambda h, x: (_synthesize(h, x), None), lambda h, _, y: (_analyze(h, y),)
+)
+_analyze.defvjp(
+    lambda h, x: (_analyze(h, x), None), lambda h, _, y: (_synthesize(h, y),)
+)
+
+
+@functools.cache
+def _tables(harmonics: _Harmonics, dtype: Any, analysis: bool) -> tuple[Array, Array]:
+    """As JAX arrays, which a program holds once however often it uses them."""
+    fourier, legendre = np.asarray(harmonics.basis.f), harmonics.basis.p
+    tables = (fourier.T, legendre) if analysis else (fourier, legendre.swapaxes(1, 2))
+    with jax.ensure_compile_time_eval():
+        return jax.tree.map(lambda x: jnp.asarray(x.astype(dtype)), tables)
+
+
+def _product(axes: str, first: Array, second: Array) -> Array:
+    precision = jax_numpy_utils.resolve_dot_precision(None, first, second)
+    return jnp.einsum(axes, first, second, precision=precision)
 
 
 def by_layer(x: Array) -> Array:
@@ -50,7 +97,7 @@ def _sphere(wavenumbers: int, longitudes: int, latitudes: int, spacing: str) -> 
         longitude_nodes=longitudes,
         latitude_nodes=latitudes,
         latitude_spacing=spacing,
-        spherical_harmonics_impl=_ShardedHarmonics,
+        spherical_harmonics_impl=_Harmonics,
     )
 
 
