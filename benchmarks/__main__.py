@@ -21,6 +21,10 @@ BENCHMARKS = {
     "preparation": "preparation:scaling",
     "presets": "presets:run",
     "accelerator": "accelerator:run",
+    "accelerator-graphcast-train": "accelerator_peers:graphcast_train",
+    "accelerator-graphcast-step": "accelerator_peers:graphcast_step",
+    "accelerator-gencast-train": "accelerator_peers:gencast_train",
+    "accelerator-gencast-step": "accelerator_peers:gencast_step",
     "accelerator-small": "accelerator:run_small",
 }
 

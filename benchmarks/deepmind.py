@@ -87,8 +87,12 @@ class Peer:
                 "fields": np.concatenate([c.of(result).values for c in channels], 1)
             }
 
+        arguments = self._parameters, self._key, *self._data
         step = jax.jit(self._predict.apply, compiler_options=compiler_options)
-        return Side(lambda: step(self._parameters, self._key, *self._data), outputs)
+        compiled = step.lower(*arguments).compile()
+        return Side(lambda: compiled(*arguments), outputs, compiled)
+
+    step = forecast
 
     def _renamed(self, parameters: Any) -> dict[str, np.ndarray]:
         arrays = {

@@ -43,7 +43,7 @@ def scaling(rounds: int) -> dict[str, Any]:
     for refinements in (4, 5, 6):
         case = G.resized(mesh_refinements=refinements, noise_levels=2)
         training, sampling = (
-            race(functools.partial(_ours, work, case, None), {}, rounds, 0)
+            race(functools.partial(our_side, work, case, None), {}, rounds, 0)
             for work in ("train", "forecast")
         )
         results[f"mesh_{refinements}"] = {
@@ -57,7 +57,7 @@ def scaling(rounds: int) -> dict[str, Any]:
 
 def _compare(work: str, workload: Workload, rounds: int) -> dict[str, Any]:
     if not importlib.util.find_spec("graphcast"):
-        return race(functools.partial(_ours, work, workload, None), {}, rounds, 0)
+        return race(functools.partial(our_side, work, workload, None), {}, rounds, 0)
     from benchmarks import gencast_peer
 
     # Together its settings would not fit in memory. Each is tried alone, on a short sampler.
@@ -75,7 +75,7 @@ def _compare(work: str, workload: Workload, rounds: int) -> dict[str, Any]:
     peer = functools.partial(gencast_peer.side, work, workload, *settings[fastest])
     result = race(
         functools.partial(
-            _ours, work, workload, gencast_peer.create(workload).weights()
+            our_side, work, workload, gencast_peer.create(workload.coarse()).weights()
         ),
         {fastest: peer} if trials[fastest].seconds else {},
         rounds,
@@ -87,7 +87,7 @@ def _compare(work: str, workload: Workload, rounds: int) -> dict[str, Any]:
     return result | {"trials": {name: x._asdict() for name, x in trials.items()}}
 
 
-def _ours(work: str, workload: Workload, weights: Any) -> Side:
+def our_side(work: str, workload: Workload, weights: Any) -> Side:
     """Noise is still drawn, and so timed, but the peer's fixed field takes its place."""
     fixed, draw = workload.noise(), GenCast.noise
     mock.patch.object(GenCast, "noise", lambda *x: 0 * draw(*x) + fixed).start()

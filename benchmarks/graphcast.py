@@ -26,7 +26,7 @@ def _compare(work: str, workload: Workload, rounds: int, passes: int) -> dict[st
     if importlib.util.find_spec("graphcast"):
         from benchmarks import graphcast_peer as peer
 
-        weights = peer.create(workload).weights()
+        weights = peer.create(workload.coarse()).weights()
 
     def at(batch_size: int) -> dict[str, Any]:
         case = dataclasses.replace(workload, batch_size=batch_size)

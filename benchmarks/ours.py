@@ -12,7 +12,7 @@ from neuralwx.inference.stepper import Stepper
 from neuralwx.models.simulator import Simulator
 from neuralwx.parallel.compilation import jit
 from neuralwx.parallel.mesh import create_mesh
-from neuralwx.training.state import Skeleton, weights_of, with_weights
+from neuralwx.training.state import Skeleton, fill_cache, weights_of, with_weights
 from neuralwx.training.update import loss_and_gradients
 from neuralwx.weather.objectives import create_objective
 
@@ -41,6 +41,23 @@ def train(workload: Workload, weights: Any = None) -> Side:
         lambda result: {"loss": result[0][0], **result[1]},
         compiled,
     )
+
+
+def step(workload: Workload, weights: Any = None) -> Side:
+    """A step in the middle of a forecast, from arrays on the device to arrays there."""
+    model, batch = build(workload, weights), jax.device_put(workload.batch())
+
+    def cached(model: Simulator) -> Simulator:
+        fill_cache(model)
+        return model
+
+    def advance(model: Simulator, frames: Any, forcings: Any, key: Any) -> Any:
+        state = model.encode(frames[0], forcings[0, :2], key)
+        return model.decode(model.advance(state, forcings[0, 2], key))[None]
+
+    arguments = jit(cached)(model), batch.inputs, batch.forcings, jax.random.key(0)
+    compiled = jit(advance).lower(*arguments).compile()
+    return Side(lambda: compiled(*arguments), lambda x: {"fields": x}, compiled)
 
 
 def forecast(workload: Workload, weights: Any = None) -> Side:

@@ -38,6 +38,10 @@ class Workload:
     def resized(self, **sizes: Any) -> "Workload":
         return dataclasses.replace(self, sizes=self.sizes | sizes)
 
+    def coarse(self) -> "Workload":
+        """With the same weights, and graphs that take no time to build."""
+        return dataclasses.replace(self.resized(mesh_refinements=1), grid="12x7")
+
     def task(self) -> Task:
         data, grid = self.config.data, Grid.named(self.grid)
         levels = {"upper_air": data.levels, "surface": [None], "static": [None]}
