@@ -69,6 +69,13 @@ def choose_size(size: str, sizes: Mapping[str, Options]) -> Options:
     return sizes[size]
 
 
+def check_precision(precision: str) -> None:
+    if precision not in ("float32", "bfloat16", "float64"):
+        raise UserError(
+            f"precision is {precision!r}. Use float32, bfloat16 or float64."
+        )
+
+
 def to_config(options: Any) -> ConfigDict:
     """A dataclass's fields, in a form that flags can override."""
     return ConfigDict(dataclasses.asdict(options))

@@ -60,7 +60,8 @@ def _train(overrides: Sequence[str]) -> None:
     config = load_config(_CONFIG.value, overrides)
     if "experiment" not in config:
         raise UserError(
-            f"{_CONFIG.value} has no field `experiment`. Start from neuralwx.weather.config.weather_config."
+            f"{_CONFIG.value} has no field `experiment`. Start from neuralwx.weather.config.weather_config, "
+            "or from neuralwx.training.runs.experiment_config."
         )
     workdir = _WORKDIR.value or f"runs/{config_name(_CONFIG.value)}"
     cache_compilations()

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from ml_collections import ConfigDict
 
 from neuralwx.metrics import Mean
 from neuralwx.parallel.mesh import create_mesh
@@ -16,6 +15,7 @@ from neuralwx.training.history import read_history
 from neuralwx.training.optimizers import OptimizerOptions
 from neuralwx.training.options import TrainingOptions
 from neuralwx.training.run_folder import RunFolder
+from neuralwx.training.runs import experiment_config, start_run
 from neuralwx.training.stages import Evaluation, Examples, Stage
 
 OPTIONS = TrainingOptions(
@@ -79,13 +79,17 @@ def train(run, stages=None, *, model=None, devices=1, held_out=None, **options):
     return fit_in(RunFolder(run, {}), *arguments, **options)
 
 
-def fit_in(folder, stages, model, devices, held_out, **options):
+def evaluation(held_out=None):
     examples = Examples(Points(3), held_out or Points(5))
+    return Evaluation(objective, examples, Examples(Points(3), Points(7)))
+
+
+def fit_in(folder, stages, model, devices, held_out, **options):
     with folder.claim({}):
         return fit(
             model,
             stages,
-            Evaluation(objective, examples, Examples(Points(3), Points(7))),
+            evaluation(held_out),
             folder=folder,
             mesh=create_mesh(devices=devices),
             options=dataclasses.replace(OPTIONS, **options),
@@ -132,8 +136,11 @@ def experiment(config, folder):
     """Two stages, with a NaN in one process's share of the twelfth update."""
     half = config.steps // 2
     stages = [stage(half, loss=faulty("nan", (12, 0))), stage(half, source=Points(11))]
-    fit_in(folder, stages, Linear(), jax.devices(), None, shard_optimizer=True)
+    with start_run(config, folder) as run:
+        run.fit(Linear(), stages, evaluation())
 
 
 def get_config():
-    return ConfigDict({"experiment": experiment, "steps": 120})
+    config = experiment_config(experiment)
+    config.update(dataclasses.asdict(OPTIONS), steps=120, shard_optimizer=True)
+    return config

@@ -96,6 +96,28 @@ def _labels(weights: Weights) -> dict[str, str]:
     }
 
 
+@dataclasses.dataclass(frozen=True)
+class ScheduleOptions:
+    """Called with the steps and the peak rate, gives what `create_schedule` does.
+
+    Attributes:
+      final: the last rate, as a multiple of the peak.
+    """
+
+    name: str = "cosine"
+    final: float = 0.0
+    warmup: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not (self.final >= 0 and 0 <= self.warmup <= 1):
+            raise UserError(
+                "schedule.final must be at least 0, and schedule.warmup from 0 to 1."
+            )
+
+    def __call__(self, steps: int, peak: float) -> optax.Schedule:
+        return create_schedule(self.name, steps, peak, peak * self.final, self.warmup)
+
+
 def create_schedule(
     name: str, steps: int, peak: float, final: float, warmup: float
 ) -> optax.Schedule:

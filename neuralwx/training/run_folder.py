@@ -22,6 +22,7 @@ RECORD = "record.json"  # in the folder of each checkpoint
 METRICS = "metrics.jsonl"
 RESTARTS = "restarts.json"
 MODEL = "model"
+DATA = "data.txt"  # in the model's folder
 PROFILE = "profile"
 REPORT = "report.html"
 _LOCK = ".lock"
@@ -129,6 +130,19 @@ class RunFolder:
             yield
             # Only now, so that a resume which is refused changes nothing.
             self.act(self._write_config)
+
+    def stored_files(self, data: str) -> dict[str, bytes]:
+        """The model's, for the leader to resume with, unless `data` is not as it was.
+
+        Other data would change the batches, and could hold out what was trained on.
+        """
+        files = read_model_files(self.path)
+        if (before := files.get(DATA, data.encode()).decode()) != data:
+            raise UserError(
+                f"The data now gives {data}, but the run in {self.path} began with "
+                f"{before}. Restore the files, or start a new run with init_from."
+            )
+        return files
 
     def _write_config(self) -> None:
         stored = {"format_version": FORMAT_VERSION, "config": self._config}

@@ -8,8 +8,7 @@ from ml_collections.config_dict import placeholder
 from neuralwx.configuration import to_config
 from neuralwx.losses.mse import weighted_mse
 from neuralwx.models.simulator import Simulator
-from neuralwx.training.optimizers import OptimizerOptions
-from neuralwx.training.options import TrainingOptions
+from neuralwx.training.runs import experiment_config
 from neuralwx.weather.experiment import train
 from neuralwx.weather.selection import DataOptions
 from neuralwx.weather.stages import Phase
@@ -17,24 +16,17 @@ from neuralwx.weather.stages import Phase
 
 def weather_config(model_class: type[Simulator], options: Any = None) -> ConfigDict:
     """Defaults for training `model_class`. `docs/training.md` describes each field."""
-    config = to_config(TrainingOptions())
-    config.experiment = train
+    config = experiment_config(train, options or model_class.Options())
     config.model_class = model_class
-    config.model = to_config(options or model_class.Options())
-    config.precision = "float32"
-    config.init_from = ""
     config.init_stats = ""
-    config.init_changes = ()
     config.init_optimizer = False
     config.frozen = ""
     config.data = to_config(DataOptions())
     config.data.stride = placeholder(object)  # a duration or a count
-    config.mesh = ConfigDict({"ensemble": 1, "z": 1, "x": 1, "y": 1})
+    config.mesh.update(z=1, x=1, y=1)
 
-    config.steps = 1000
+    del config.schedule  # Each phase has its own.
     config.phases = (to_config(Phase()),)
-    config.optimizer = to_config(OptimizerOptions())
-    config.members = 1
     config.loss = placeholder(object)  # a function, a tuple of terms, or "denoising"
     config.loss = weighted_mse
     config.loss_weights = ConfigDict()

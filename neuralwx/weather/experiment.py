@@ -7,7 +7,6 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
@@ -15,7 +14,7 @@ from neuralwx.configuration import from_config
 from neuralwx.data.frames import Frames
 from neuralwx.data.plausibility import check_period
 from neuralwx.inference.forecaster import Forecaster
-from neuralwx.models.blueprint import Blueprint, check_precision
+from neuralwx.models.blueprint import Blueprint
 from neuralwx.models.simulator import Simulator
 from neuralwx.parallel.hosts import check_same, exchange, on_leader
 from neuralwx.parallel.mesh import create_mesh
@@ -24,7 +23,8 @@ from neuralwx.training.checkpoints import Arrays
 from neuralwx.training.fit import fit
 from neuralwx.training.optimizers import OptimizerOptions
 from neuralwx.training.options import TrainingOptions
-from neuralwx.training.run_folder import RunFolder
+from neuralwx.training.run_folder import DATA, RunFolder
+from neuralwx.training.runs import in_precision
 from neuralwx.training.stages import Evaluation, Examples, Objective, Stage
 from neuralwx.weather.checks import check_config, check_members
 from neuralwx.weather.evaluation import (
@@ -37,7 +37,7 @@ from neuralwx.weather.objectives import create_objective, terms_of
 from neuralwx.weather.scores import Scores
 from neuralwx.weather.selection import DataOptions, open_splits, window_starts
 from neuralwx.weather.stages import Phase, plan_stages, training_windows
-from neuralwx.weather.starting import TIMES, starting_point
+from neuralwx.weather.starting import starting_point
 
 logger = logging.getLogger(__name__)
 
@@ -63,9 +63,8 @@ class Plan:
 
 def train(config: ConfigDict, folder: RunFolder) -> None:
     """Trains or resumes, then forecasts the held-out period and writes the report."""
-    check_precision(config.precision)
     mesh = create_mesh(**config.mesh)
-    with jax.enable_x64(config.precision == "float64"):
+    with in_precision(config.precision):
         plan = plan_run(config, folder, mesh)
         model, stages = plan.model, plan.stages
         if is_split := config.mesh.x * config.mesh.y > 1:
@@ -155,7 +154,7 @@ def plan_run(config: ConfigDict, folder: RunFolder, mesh: Mesh) -> Plan:
         Evaluation(scoring, Examples(*periodic), Examples(*final)),
         options,
         optimizer_state,
-        blueprint.to_files() | {TIMES: times.encode()},
+        blueprint.to_files() | {DATA: times.encode()},
         write_report,
     )
 

@@ -19,6 +19,7 @@ from neuralwx.models.blueprint import Blueprint
 from neuralwx.models.transfer import Labels, relabelled
 from neuralwx.storage import locate
 from neuralwx.training.checkpoints import Arrays, Checkpoints
+from neuralwx.training.runs import init_changes
 from neuralwx.weather.selection import DataOptions, Split, choose_channels, choose_grid
 from neuralwx.weather.stages import NameFilter
 from neuralwx.weather.tasks import mean_field_of, measure_task, non_negative
@@ -58,17 +59,8 @@ class Inheritance:
                 f"init_from holds a {self._blueprint.model_class.__name__}, but this config "
                 f"trains a {config.model_class.__name__}."
             )
-        for name in set(config.init_changes) - set(config.model):
-            raise UserError(
-                f"init_changes has {name}, which is no field of config.model."
-            )
-        changes = {name: config.model[name] for name in config.init_changes}
+        changes = init_changes(config)
         self.options = dataclasses.replace(self._blueprint.options, **changes)
-        but = "".join(f", but {name}={value}" for name, value in changes.items())
-        logger.info(
-            f"Starting from {config.init_from}, with its statistics, step and inputs, and its "
-            f"options in place of config.model{but}"
-        )
 
     def task(self, options: DataOptions, train: Split) -> Task:
         """With the chosen variables, and on the new data's grid if it can be."""

@@ -14,13 +14,11 @@ from neuralwx.models.blueprint import Blueprint
 from neuralwx.models.simulator import Simulator
 from neuralwx.parallel.hosts import files_from_leader
 from neuralwx.training.checkpoints import Arrays
-from neuralwx.training.run_folder import RunFolder, read_model_files
+from neuralwx.training.run_folder import RunFolder
 from neuralwx.training.state import with_weights
 from neuralwx.weather.fine_tuning import Inheritance
 from neuralwx.weather.selection import DataOptions, Split, choose_grid
 from neuralwx.weather.tasks import frames_of, measure_task, sample_windows
-
-TIMES = "times.txt"
 
 
 class Start(NamedTuple):
@@ -55,7 +53,7 @@ def starting_point(
     def describe() -> dict[str, bytes]:
         nonlocal frames, source
         if folder.resuming:
-            return _stored_files(folder, times)
+            return folder.stored_files(times)
         if config.init_from:
             source = Inheritance(config)
             model_options, task = source.options, source.task(options, split)
@@ -88,14 +86,3 @@ def starting_point(
         except UserError as error:
             raise source.misfit(error) from None
     return Start(blueprint, model, frames or frames_for(task), optimizer_state)
-
-
-def _stored_files(folder: RunFolder, times: str) -> dict[str, bytes]:
-    """Other times would change the batches, and could put trained ones among the held-out."""
-    files = read_model_files(folder.path)
-    if (before := files.get(TIMES, times.encode()).decode()) != times:
-        raise UserError(
-            f"The data now gives {times}, but the run in {folder.path} began with "
-            f"{before}. Restore the files, or start a new run with init_from."
-        )
-    return files
