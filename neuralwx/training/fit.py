@@ -252,7 +252,7 @@ class _Trainer:
                     self.step - self.boundaries[self.stage],
                     self.keeper.restarts.total,
                 )
-                self.state, (numbers, metrics) = self.updates[self.stage](
+                self.state, result = self.updates[self.stage](
                     self.state, self.skeleton, batch.arrays, clock
                 )
                 batch.read_on()
@@ -261,8 +261,8 @@ class _Trainer:
                 # The host stays one update ahead. Each more would hold a batch, and delay
                 # a run that is told to stop.
                 jax.block_until_ready(results[-1:])
-                results.append(numbers)
-            return self.check(results)[-1] | summarize(jax.device_get(metrics))
+                results.append(result)
+            return self.check(results)[-1]
 
     def stop_if_asked(self, unchecked: Sequence[Any] = ()) -> None:
         if self.must_stop():
@@ -279,11 +279,13 @@ class _Trainer:
 
     def check(self, results: Sequence[Any]) -> list[dict[str, float]]:
         """The numbers of the latest updates, unless one of them was a fault."""
-        results = jax.tree.map(float, jax.device_get(results))
-        for step, numbers in enumerate(results, self.step + 1 - len(results)):
+        rows, first = [], self.step + 1 - len(results)
+        for step, (numbers, metrics) in enumerate(jax.device_get(results), first):
+            numbers = jax.tree.map(float, numbers)
+            rows.append(numbers | summarize(metrics))
             if cause := self.detector.check(numbers):
                 raise _Fault(step, cause)
-        return list(results)
+        return rows
 
     def record(self, numbers: dict[str, float]) -> None:
         """Logs, saves and evaluates, as each is due. An evaluation is long, and may fail."""

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -103,10 +103,13 @@ class RunFolder:
         return on_leader(explained)
 
     @contextlib.contextmanager
-    def claim(self, model_files: Mapping[str, bytes]) -> Iterator[None]:
+    def claim(
+        self, model_files: Mapping[str, bytes], outputs: Sequence[str] = ()
+    ) -> Iterator[None]:
         """Locks the folder, clears it unless resuming, and stores the config.
 
-        `model_files` are what rebuilding the model takes, beside its weights.
+        `model_files` are what rebuilding the model takes, beside its weights. `outputs`
+        name the files and folders that the experiment itself will write here.
         """
         if self.dry_run:
             yield
@@ -116,10 +119,12 @@ class RunFolder:
             def enter() -> None:
                 self.path.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(locked(self.path / _LOCK))
-                if self._inspect() != self.resuming:  # Another run came in between.
+                if (
+                    self._inspect(outputs) != self.resuming
+                ):  # Another run came in between.
                     raise BlockingIOError
                 if not self.resuming:
-                    for name in _CONTENTS:
+                    for name in (*outputs, *_CONTENTS):
                         remove(self.path / name)
                     self._write_config()
                     (self.path / MODEL).mkdir(exist_ok=True)
@@ -148,14 +153,14 @@ class RunFolder:
         stored = {"format_version": FORMAT_VERSION, "config": self._config}
         write_atomically(self.path / CONFIG, json.dumps(stored, indent=1).encode())
 
-    def _inspect(self) -> bool:
+    def _inspect(self, outputs: Sequence[str] = ()) -> bool:
         """Whether there is a run to resume."""
         if self._overwrite:
             return False
         if saved_steps(self.path):
             self._check_config()
             return True
-        if any((self.path / name).exists() for name in _CONTENTS):
+        if any((self.path / name).exists() for name in (*outputs, *_CONTENTS)):
             self._check_is_empty_run()
         return False
 

@@ -72,19 +72,23 @@ def experiment_config(
 
 @contextlib.contextmanager
 def start_run(
-    config: ConfigDict, folder: RunFolder, uses: Collection[str] = ()
+    config: ConfigDict,
+    folder: RunFolder,
+    uses: Collection[str] = (),
+    outputs: Sequence[str] = (),
 ) -> Iterator["Run"]:
     """Checks the config and sets the precision. After `fit`, the folder stays locked.
 
     Args:
       uses: which of `data.variables`, `data.levels`, `data.stride`, `members`,
         `eval_leads` and `mesh.ensemble` the experiment reads. The others may not be set.
+      outputs: what the experiment writes in the folder, for `--overwrite` to delete.
     """
     for name, default in _OPTIONAL.items():
         if name not in uses and operator.attrgetter(name)(config) != default:
             raise UserError(f"This experiment has no use for {name}. Leave it unset.")
     with in_precision(config.precision), contextlib.ExitStack() as stack:
-        yield Run(config, folder, stack)
+        yield Run(config, folder, outputs, stack)
 
 
 def in_precision(precision: str) -> contextlib.AbstractContextManager[Any]:
@@ -96,10 +100,15 @@ class Run:
     """A config on its way to `fit`. Every process makes each call."""
 
     def __init__(
-        self, config: ConfigDict, folder: RunFolder, stack: contextlib.ExitStack
+        self,
+        config: ConfigDict,
+        folder: RunFolder,
+        outputs: Sequence[str],
+        stack: contextlib.ExitStack,
     ):
         self._config, self._folder, self._stack = config, folder, stack
         self._files: dict[str, bytes] = {}
+        self._outputs, self._is_claimed = outputs, False
         self.options = from_config(TrainingOptions, config)
         self.optimizer = from_config(OptimizerOptions, config.optimizer)
         self.schedule = from_config(ScheduleOptions, config.schedule)
@@ -158,10 +167,15 @@ class Run:
     def fit(
         self, model: Model, stages: Sequence[Stage], evaluation: Evaluation | None
     ) -> Model:
-        """Trains or resumes, and gives a copy of the model with the last EMA weights."""
+        """Trains or resumes, and gives a copy of the model with the last EMA weights.
+
+        After an error it may be called again, and goes on from the last checkpoint.
+        """
         if self._config.init_from and not self._files:
             raise UserError("This experiment has no use for init_from. Leave it unset.")
-        self._stack.enter_context(self._folder.claim(self._files))
+        if not self._is_claimed:
+            self._stack.enter_context(self._folder.claim(self._files, self._outputs))
+            self._is_claimed = True
         state = fit(
             model,
             stages,

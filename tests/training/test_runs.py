@@ -8,8 +8,9 @@ import pytest
 import toy
 
 from neuralwx import UserError
+from neuralwx.metrics import Mean
 from neuralwx.training.checkpoints import Checkpoints
-from neuralwx.training.run_folder import RunFolder
+from neuralwx.training.run_folder import RunFolder, saved_steps
 from neuralwx.training.runs import experiment_config, load_model, start_run
 from neuralwx.training.state import weights_of
 
@@ -90,3 +91,39 @@ def test_a_run_of_another_class_is_refused(finished, tmp_path):
         load_model(finished[0], toy.Linear)
     with pytest.raises(UserError, match="is not a run"):
         load_model(tmp_path, Described)
+
+
+def test_a_metric_can_void_any_update_and_fit_then_goes_on(tmp_path):
+    seen = []
+
+    def void_the_sixth(value):
+        seen.append(value)
+        if len(seen) == 6:
+            raise OverflowError
+        return value
+
+    def objective(model, batch, keys):
+        loss, _ = toy.objective(model, batch, keys)
+        return loss, {"checked": Mean(loss, 1.0, void_the_sixth)}
+
+    config = toy.get_config()
+    config.update(steps=8, batch_size=8, log_every=4, eval_every=0)
+    with start_run(config, RunFolder(tmp_path, config)) as run:
+        stages = [run.stage(toy.Points(), objective)]
+        with pytest.raises(OverflowError):
+            run.fit(toy.Linear(), stages, None)
+        assert saved_steps(tmp_path) == [0, 4]
+        run.fit(toy.Linear(), stages, None)
+    assert seen[4:6] == seen[6:8] and len(seen) == 10
+
+
+def test_an_experiments_outputs_are_replaced_only_on_request(tmp_path):
+    (tmp_path / "film.gif").write_text("mine")
+    with (
+        pytest.raises(UserError, match="--overwrite"),
+        RunFolder(tmp_path, {}).claim({}, ["film.gif"]),
+    ):
+        pass
+    assert (tmp_path / "film.gif").exists()
+    with RunFolder(tmp_path, {}, overwrite=True).claim({}, ["film.gif"]):
+        assert not (tmp_path / "film.gif").exists()
