@@ -1,0 +1,1 @@
+"""A small language model, on the same trainer as the weather models."""
