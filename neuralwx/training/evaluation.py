@@ -20,24 +20,33 @@ from neuralwx.training.state import Skeleton, Weights, fill_cache
 
 def compile_score(evaluation: Evaluation, mesh: Mesh, seed: int) -> Any:
     """(weights, skeleton, one example for each `batch` shard, their indices) → metrics."""
-    objective = without_padding(evaluation.objective, evaluation.final.train, mesh)
 
-    def score(
+    def score(model: Any, batch: PyTree, keys: Array) -> Metrics:
+        loss, metrics = evaluation.objective(model, batch, keys)
+        return {"loss": Mean(loss, 1.0), **metrics}
+
+    return _compile_for_each(score, evaluation.final.train, mesh, seed)
+
+
+def _compile_for_each(
+    function: Callable[..., PyTree], source: Source, mesh: Mesh, seed: int
+) -> Any:
+    function = without_padding(function, source, mesh)
+
+    def for_each(
         weights: Weights, skeleton: Skeleton, batch: PyTree, indices: Array
-    ) -> Metrics:
-        def one(example: PyTree, index: Array) -> Metrics:
+    ) -> PyTree:
+        def one(example: PyTree, index: Array) -> PyTree:
             key = jax.random.fold_in(jax.random.key(seed), index)
-            loss, metrics = objective(
-                model, *jax.tree.map(lambda x: x[None], (example, key))
-            )
-            return jax.tree.map(jnp.asarray, {"loss": Mean(loss, 1.0), **metrics})
+            result = function(model, *jax.tree.map(lambda x: x[None], (example, key)))
+            return jax.tree.map(jnp.asarray, result)
 
         with sharded_on(mesh):
             model = skeleton.bind(weights)
             fill_cache(model)
             return map_over("batch", one)(batch, indices)
 
-    return jit(score, out_shardings=replicated(mesh))
+    return jit(for_each, out_shardings=replicated(mesh))
 
 
 class Evaluator:
@@ -56,12 +65,16 @@ class Evaluator:
         pause: Callable[[], None],
     ):
         self._score = compile_score(evaluation, mesh, seed)
+        self._shown = evaluation.periodic.held_out
+        if illustrator := evaluation.illustrator:
+            self._sample = _compile_for_each(
+                illustrator.sample, self._shown, mesh, seed
+            )
         self._skeleton, self._mesh, self._pause = skeleton, mesh, pause
 
     def __call__(self, weights: Weights, source: Source) -> dict[str, float]:
         """Whatever stands in for an unusable example, or fills the last batch, is dropped."""
-        if not all(x.is_fully_replicated for x in weights.values()):
-            weights = gathered(weights, self._mesh)
+        weights = self._whole(weights)
         size, count = self._mesh.shape["batch"], len(source)
         order = np.arange(count + -count % size).reshape(-1, size)
         batches = Feeder(source, self._mesh, size).batches(order % count)
@@ -74,3 +87,15 @@ class Evaluator:
             counts.extend((indices < count) & (batch.attempts == 0))
         joined = jax.tree.map(lambda *x: np.concatenate(x)[np.array(counts)], *scores)
         return summarize(joined) | {"examples": int(sum(counts))}
+
+    def sample(self, weights: Weights) -> PyTree:
+        """The illustrator's arrays."""
+        first = np.zeros(self._mesh.shape["batch"], int)
+        [batch] = Feeder(self._shown, self._mesh, len(first)).batches([first])
+        each = self._sample(self._whole(weights), self._skeleton, batch.arrays, first)
+        return jax.tree.map(lambda x: x[0], jax.device_get(each))
+
+    def _whole(self, weights: Weights) -> Weights:
+        if all(x.is_fully_replicated for x in weights.values()):
+            return weights
+        return gathered(weights, self._mesh)

@@ -39,7 +39,8 @@ from neuralwx.training.state import (
     weights_of,
 )
 from neuralwx.training.stopping import Terminated, catching_sigterm
-from neuralwx.training.update import Clock, compile_update
+from neuralwx.training.trackers.tracking import Tracking
+from neuralwx.training.update import Clock, compile_gradients, compile_update
 
 logger = logging.getLogger(__name__)
 
@@ -99,10 +100,9 @@ class _Trainer:
         self.trainable = [
             frozenset(weights_of(model, stage.trainable)) for stage in stages
         ]
-        self.updates = [
-            compile_update(stage, names, mesh, options)
-            for stage, names in zip(stages, self.trainable, strict=True)
-        ]
+        pairs = list(zip(stages, self.trainable, strict=True))
+        self.updates = [compile_update(*pair, mesh, options) for pair in pairs]
+        self.gradients = [compile_gradients(*pair, mesh, options) for pair in pairs]
         self.skeleton = self.placed(Skeleton.of(model))
         if evaluation:
             self.evaluate = Evaluator(
@@ -111,6 +111,8 @@ class _Trainer:
         self.must_stop = stack.enter_context(catching_sigterm())
         self.keeper = Keeper(folder, options)
         stack.callback(self.keeper.close)
+        self.tracking = Tracking(folder, options)
+        stack.callback(self.tracking.close)
         first = options.profile_start * is_leader()
         self.profiler = Profiler(
             address(self.run / PROFILE),
@@ -120,12 +122,14 @@ class _Trainer:
         stack.enter_context(logging_redirect_tqdm(_loggers_with_handlers()))
         self.stopwatch = Stopwatch()
         self.step = self.stage = 0
+        self.kept_gradients: Weights = {}
         self.lacks_score = False  # Of the checkpoint that it resumed from.
 
     def train(self, optimizer_state: Arrays) -> TrainState:
         while True:
             if not self.resume():
                 self.begin(optimizer_state)
+            self.tracking.go_to(self.step)
             try:
                 with tqdm(
                     total=self.boundaries[-1],
@@ -216,6 +220,8 @@ class _Trainer:
             options.eval_every,
             options.checkpoint_every,
             options.lookback_steps,
+            options.images_every,
+            options.histograms_every,
         )
         with contextlib.closing(batches):
             while self.step < end:
@@ -252,9 +258,10 @@ class _Trainer:
                     self.step - self.boundaries[self.stage],
                     self.keeper.restarts.total,
                 )
-                self.state, result = self.updates[self.stage](
-                    self.state, self.skeleton, batch.arrays, clock
-                )
+                inputs = self.skeleton, batch.arrays, clock
+                if self.tracks(self.options.histograms_every, self.step + 1):
+                    self.keep_gradients(inputs)
+                self.state, result = self.updates[self.stage](self.state, *inputs)
                 batch.read_on()
                 self.step += 1
                 self.bar.update()
@@ -293,9 +300,13 @@ class _Trainer:
         self.bar.set_postfix(loss=f"{numbers['loss']:.4g}", refresh=False)
         if self.due(options.log_every):
             costs = {**self.stopwatch.read(), "peak_memory_bytes": peak_memory_bytes()}
-            self.keeper.log(
-                self.step, "train", {**numbers, "stage": self.stage, **costs}
-            )
+            row = {**numbers, "stage": self.stage, **costs}
+            self.keeper.log(self.step, "train", row)
+            self.tracking.write(self.step, "scalar", "train", row)
+        if self.tracks(options.histograms_every, self.step):
+            self.track_histograms()
+        if self.tracks(options.images_every, self.step):
+            self.track_images()
         intervals = options.checkpoint_every, options.lookback_steps, options.eval_every
         if any(map(self.due, intervals)):
             self.save()
@@ -308,7 +319,7 @@ class _Trainer:
             return
         is_last = self.step == self.boundaries[-1]
         examples = self.evaluation.final if is_last else self.evaluation.periodic
-        losses = {}
+        rows = {}
         for split, weights, source in (
             ("eval_train", self.state.weights, examples.train),
             ("eval", self.state.weights, examples.held_out),
@@ -316,16 +327,41 @@ class _Trainer:
         ):
             start = time.perf_counter()
             numbers = self.evaluate(weights, source)
-            costs = {"seconds": time.perf_counter() - start}
-            self.keeper.log(self.step, split, numbers | costs)
-            losses[split] = numbers["loss"]
+            rows[split] = numbers | {"seconds": time.perf_counter() - start}
+            self.keeper.log(self.step, split, rows[split])
         logger.info(
             f"Step {self.step}: "
-            + ", ".join(f"{split} loss {x:.4g}" for split, x in losses.items())
+            + ", ".join(f"{split} loss {x['loss']:.4g}" for split, x in rows.items())
         )
         if is_last:  # Scores can be compared only on the same examples.
             numbers = self.evaluate(self.state.ema, self.evaluation.periodic.held_out)
+        # Only now, since an evaluation that is cut short is made again.
+        for split, row in rows.items():
+            self.tracking.write(self.step, "scalar", split, row)
         self.keeper.set_score(self.step, numbers["loss"])
+
+    def tracks(self, interval: int, step: int) -> bool:
+        """At multiples of `interval`, and at the end of a run that is at least as long."""
+        return (self.options.is_tracked and 0 < interval <= step) and (
+            step % interval == 0 or step == self.boundaries[-1]
+        )
+
+    def keep_gradients(self, inputs: tuple[Any, ...]) -> None:
+        with self.tracking.surviving("Computing gradients for histograms"):
+            self.kept_gradients = fetch(self.gradients[self.stage](self.state, *inputs))
+
+    def track_histograms(self) -> None:
+        gradients, self.kept_gradients = self.kept_gradients, {}
+        self.tracking.write(self.step, "histogram", "gradients", gradients)
+        self.tracking.write(
+            self.step, "histogram", "weights", fetch(self.state.weights)
+        )
+
+    def track_images(self) -> None:
+        if illustrator := self.evaluation and self.evaluation.illustrator:
+            with self.tracking.surviving("Making images"):
+                sample = self.evaluate.sample(self.state.ema)
+                self.tracking.draw(self.step, lambda: illustrator.draw(sample))
 
     def save(self) -> None:
         progress = {

@@ -1,6 +1,7 @@
 """The trainer's settings."""
 
 import dataclasses
+import importlib.util
 
 from neuralwx.errors import UserError
 
@@ -22,6 +23,10 @@ class TrainingOptions:
       spike_factor: a loss this many times its recent mean is a fault.
       profile_start: the first update of a profiler trace; 0 takes none.
       profile_steps: updates in the trace.
+      tensorboard: write events to the run's folder.
+      wandb_project: the Weights & Biases project to log to, if any.
+      images_every: updates between the trackers' images; 0 is never.
+      histograms_every: the same, for histograms of the weights and gradients.
     """
 
     seed: int = 0
@@ -37,6 +42,10 @@ class TrainingOptions:
     spike_factor: float = 100.0
     profile_start: int = 0
     profile_steps: int = 3
+    tensorboard: bool = True
+    wandb_project: str = ""
+    images_every: int = 1000
+    histograms_every: int = 0
 
     def __post_init__(self) -> None:
         may_be_zero = {
@@ -46,11 +55,22 @@ class TrainingOptions:
             "eval_every",
             "max_restarts",
             "profile_start",
+            "tensorboard",
+            "images_every",
+            "histograms_every",
         }
         for name, value in dataclasses.asdict(self).items():
             least = 0 if name in may_be_zero else 1
-            if not value >= least:
+            if name != "wandb_project" and not value >= least:
                 raise UserError(f"{name} is {value}, but must be at least {least}.")
+        if self.wandb_project and not importlib.util.find_spec("wandb"):
+            raise UserError("wandb_project needs wandb: pip install 'neuralwx[wandb]'.")
+        if self.histograms_every and not self.is_tracked:
+            raise UserError("histograms_every needs tensorboard or wandb_project.")
+
+    @property
+    def is_tracked(self) -> bool:
+        return bool(self.tensorboard or self.wandb_project)
 
     def check_divides(self, shards: int) -> None:
         """Refuses a batch that `shards` devices cannot share in whole microbatches."""

@@ -25,15 +25,22 @@ MODEL = "model"
 DATA = "data.txt"  # in the model's folder
 PROFILE = "profile"
 REPORT = "report.html"
+TENSORBOARD = "tensorboard"
+WANDB = "wandb"
+WANDB_STATE = "wandb.json"
 _LOCK = ".lock"
 # Checkpoints first: a run that is cleared in part must not look like one to resume.
-_CONTENTS = (CHECKPOINTS, METRICS, RESTARTS, MODEL, PROFILE, REPORT, CONFIG)
+_CONTENTS = (
+    CHECKPOINTS, METRICS, RESTARTS, MODEL, PROFILE, REPORT, TENSORBOARD, WANDB,
+    WANDB_STATE, CONFIG,
+)  # fmt: skip
 
 # Config fields that may differ when a run is resumed.
 _FREE_FIELDS = {
     "steps", "microbatch_size", "mesh", "log_every", "eval_every", "checkpoint_every",
     "lookback_steps", "max_restarts", "spike_factor", "profile_start", "profile_steps",
-    "rematerialize", "shard_optimizer", "data.memory_gb",
+    "rematerialize", "shard_optimizer", "data.memory_gb", "tensorboard", "wandb_project",
+    "images_every", "histograms_every",
 }  # fmt: skip
 
 
@@ -64,6 +71,7 @@ class RunFolder:
     """A folder to train in, which only the leader touches. `claim` first changes it.
 
     Attributes:
+      config: as plain data.
       resuming: whether it holds checkpoints of this config to go on from.
       dry_run: whether `fit` only compiles, and nothing is written.
     """
@@ -76,8 +84,8 @@ class RunFolder:
         dry_run: bool = False,
     ):
         self.path, self.dry_run, self._overwrite = locate(path), dry_run, overwrite
-        self._config = json.loads(json.dumps(config, default=_name))
-        check_same(dict(_leaves(self._config)))
+        self.config = json.loads(json.dumps(config, default=_name))
+        check_same(dict(_leaves(self.config)))
         self.resuming = self.act(self._inspect)
         if isinstance(self.path, Path) and not dry_run:
             self.act(self._check_is_free)
@@ -150,7 +158,7 @@ class RunFolder:
         return files
 
     def _write_config(self) -> None:
-        stored = {"format_version": FORMAT_VERSION, "config": self._config}
+        stored = {"format_version": FORMAT_VERSION, "config": self.config}
         write_atomically(self.path / CONFIG, json.dumps(stored, indent=1).encode())
 
     def _inspect(self, outputs: Sequence[str] = ()) -> bool:
@@ -184,7 +192,7 @@ class RunFolder:
     def _check_config(self) -> None:
         stored, current = (
             dict(_leaves(read_config(self.path))),
-            dict(_leaves(self._config)),
+            dict(_leaves(self.config)),
         )
         for name in sorted(stored.keys() | current.keys()):
             before, now = stored.get(name), current.get(name)

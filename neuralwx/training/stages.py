@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, runtime_checkable
 
+import numpy as np
 import optax
 from flax import nnx
-from jaxtyping import Array, PRNGKeyArray, PyTree
+from jaxtyping import Array, PRNGKeyArray, PyTree, UInt8
 
 from neuralwx.metrics import Metrics
 
@@ -71,6 +72,19 @@ class Examples:
     held_out: Source
 
 
+Image = UInt8[np.ndarray, "row column 3"]
+
+
+class Illustrator(Protocol):
+    """Makes the trackers' images, from the EMA weights and the first held-out example."""
+
+    def sample(self, model: Any, batch: PyTree, keys: PRNGKeyArray, /) -> PyTree:
+        """The arrays to draw, for a batch of one. It is compiled, like an objective."""
+
+    def draw(self, sample: Any, /) -> Mapping[str, Image]:
+        """Images by name. Only the leader calls it, with NumPy arrays."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
     """An objective, scored on a few examples often and on many at the end."""
@@ -78,3 +92,4 @@ class Evaluation:
     objective: Objective
     periodic: Examples
     final: Examples
+    illustrator: Illustrator | None = None

@@ -44,20 +44,9 @@ def compile_update(
     def update(
         state: TrainState, skeleton: Skeleton, batch: PyTree, clock: Clock
     ) -> tuple[TrainState, Any]:
-        key = jax.random.fold_in(jax.random.key(options.seed), clock.draw)
-        keys = jax.random.split(jax.random.fold_in(key, clock.step), options.batch_size)
         learned = {name: state.weights[name] for name in trainable}
-        model = skeleton.bind(state.weights)
-        model.set_attributes(**stage.attributes, raise_if_not_found=False)
-        (loss, metrics), gradients = loss_and_gradients(
-            without_padding(stage.objective, stage.source, mesh),
-            mesh,
-            options.microbatch_size,
-            learned,
-            state.weights,
-            Skeleton.of(model),
-            batch,
-            keys,
+        (loss, metrics), gradients = _gradients(
+            stage, mesh, options, learned, state.weights, skeleton, batch, clock
         )
         rate = stage.schedule(clock.step_in_stage)
         changes, optimizer = stage.optimizer(rate).update(
@@ -82,6 +71,47 @@ def compile_update(
         return jax.lax.with_sharding_constraint(state, shardings), (numbers, metrics)
 
     return jit(update, donate_argnums=0, out_shardings=(None, replicated(mesh)))
+
+
+def compile_gradients(
+    stage: Stage, trainable: frozenset[str], mesh: Mesh, options: TrainingOptions
+) -> Any:
+    """Those of the update with the same arguments, before they are clipped.
+
+    It is a program of its own, so that looking at them cannot change an update's rounding.
+    """
+
+    def gradients(state: TrainState, *arguments: Any) -> Weights:
+        learned = {name: state.weights[name] for name in trainable}
+        return _gradients(stage, mesh, options, learned, state.weights, *arguments)[1]
+
+    return jit(gradients, out_shardings=replicated(mesh))
+
+
+def _gradients(
+    stage: Stage,
+    mesh: Mesh,
+    options: TrainingOptions,
+    learned: Weights,
+    weights: Weights,
+    skeleton: Skeleton,
+    batch: PyTree,
+    clock: Clock,
+) -> Gradients:
+    key = jax.random.fold_in(jax.random.key(options.seed), clock.draw)
+    keys = jax.random.split(jax.random.fold_in(key, clock.step), options.batch_size)
+    model = skeleton.bind(weights)
+    model.set_attributes(**stage.attributes, raise_if_not_found=False)
+    return loss_and_gradients(
+        without_padding(stage.objective, stage.source, mesh),
+        mesh,
+        options.microbatch_size,
+        learned,
+        weights,
+        Skeleton.of(model),
+        batch,
+        keys,
+    )
 
 
 def loss_and_gradients(

@@ -1,0 +1,1 @@
+"""Copies of a run's numbers, images and histograms, for dashboards."""
