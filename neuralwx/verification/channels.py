@@ -10,10 +10,14 @@ _HEADLINES = (
     ("temperature", 850),
     ("mean_sea_level_pressure", None),
     ("2m_temperature", None),
-    ("specific_humidity", 700),
-    ("u_component_of_wind", 850),
-    ("10m_u_component_of_wind", None),
+    ("total_precipitation_24hr", None),
+    ("total_precipitation_12hr", None),
     ("total_precipitation_6hr", None),
+    ("10m_wind_speed", None),
+    ("specific_humidity", 700),
+    ("wind_vector", 850),
+    ("u_component_of_wind", 850),
+    ("10m_wind_vector", None),
 )
 
 
@@ -36,9 +40,10 @@ def headline_channels(scores: xr.Dataset, count: int = 6) -> list[Channel]:
         level = usual.get(channel.variable) or 500
         return rank.get(channel.variable, len(rank)), abs((channel.level or 0) - level)
 
+    channels = sorted(all_channels(scores), key=order)
     chosen: dict[str, Channel] = {}
-    for channel in sorted(all_channels(scores), key=order):
+    for channel in channels:
         # Some data sets have a variable on a few of their levels only.
-        if channel.of(scores).notnull().any():
-            chosen.setdefault(channel.variable, channel)
-    return list(chosen.values())[:count]
+        if channel.variable not in chosen and channel.of(scores).notnull().any():
+            chosen[channel.variable] = channel
+    return list(chosen.values())[:count] or channels[:1]

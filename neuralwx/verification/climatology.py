@@ -4,17 +4,19 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from neuralwx.verification.metrics import Field
-from neuralwx.verification.pairing import Pairing, TruthReader
+from neuralwx.data.times import Period
+from neuralwx.verification.pairing import Pairing
+from neuralwx.verification.reading import TruthReader
+from neuralwx.verification.seeps import RainClimate, dry_threshold
+from neuralwx.verification.statistics import Field
 
 logger = logging.getLogger(__name__)
-
-Period = tuple[np.datetime64, np.datetime64]
 
 _DAYS = 366
 # WeatherBench 2's window: the weight of a day k days away is 1 − |k| / 30.
@@ -23,6 +25,15 @@ _NORMAL_PERIOD = pd.DateOffset(years=30)
 # A mean of n fields adds 1/n to the climatology's mean squared error, so a few hundred
 # are plenty. Large fields get fewer, to keep near this many values read for a mean.
 _FEWEST_SAMPLES, _MOST_SAMPLES, _VALUES_PER_MEAN = 32, 400, 2**27
+# Days either side of the middle of a month, from which its rain thresholds are made.
+_RAIN_WINDOW = 45
+
+
+class Normals(NamedTuple):
+    """One variable's climatology, as functions of valid time that read on demand."""
+
+    mean: Callable[[pd.Timestamp], Field]
+    rain: Callable[[pd.Timestamp], RainClimate] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,10 +43,16 @@ class Sample:
     Attributes:
         table: A row for each, with its `time`, `hour` of day and `day` of year.
         seasonal: Whether to average in a window of days of the year, or all days.
+        size: How many times are enough for one statistic.
     """
 
     table: pd.DataFrame
     seasonal: bool
+    size: int
+
+    def normals(self, name: str, truth: TruthReader) -> Normals:
+        dry = dry_threshold(name)
+        return Normals(_means(truth, self), _rain(truth, self, dry) if dry else None)
 
     def __str__(self) -> str:
         times = self.table["time"]
@@ -80,16 +97,11 @@ def choose_sample(pairing: Pairing, period: Period | None) -> Sample | None:
         rows = _even_sample(rows, size * near.sum() // (2 * _HALF_WINDOW - 1))
         seasonal &= bool(windows[:, rows["day"].unique() - 1].any(axis=1).all())
         windowed.append(rows)
-    return Sample(pd.concat(windowed if seasonal else plain), seasonal)
+    return Sample(pd.concat(windowed if seasonal else plain), seasonal, int(size))
 
 
-def climatology_of(
-    truth: TruthReader, sample: Sample
-) -> Callable[[pd.Timestamp], Field]:
-    """One variable's climatology as a function of valid time, computed on demand.
-
-    Missing values leave both the sum and the weight of a mean.
-    """
+def _means(truth: TruthReader, sample: Sample) -> Callable[[pd.Timestamp], Field]:
+    """Missing values leave both the sum and the weight of a mean."""
     table = sample.table if sample.seasonal else sample.table.assign(day=1)
     times = {
         key: pd.DatetimeIndex(rows["time"])
@@ -115,9 +127,30 @@ def climatology_of(
                 values, count = add_up(hour, other_day)
                 total += nearness * values
                 weight += nearness * count
-        return total / np.where(weight > 0, weight, np.nan)
+        dtype = np.promote_types(truth.field.dtype, np.float32)
+        return (total / np.where(weight > 0, weight, np.nan)).astype(dtype)
 
-    return lambda time: average(_hour(time), time.day_of_year if sample.seasonal else 1)
+    return lambda time: average(
+        hour_of(time), time.day_of_year if sample.seasonal else 1
+    )
+
+
+def _rain(
+    truth: TruthReader, sample: Sample, dry: float
+) -> Callable[[pd.Timestamp], RainClimate]:
+    """For each hour of day and, in a long record, each month."""
+
+    @functools.lru_cache(2 * sample.table["hour"].nunique())
+    def climate(hour: float, month: int) -> RainClimate:
+        rows = sample.table[sample.table["hour"] == hour]
+        if sample.seasonal:
+            middle = pd.Timestamp(2000, month, 16).day_of_year
+            rows = rows[_days_apart(rows["day"].to_numpy(), middle) <= _RAIN_WINDOW]
+        times = pd.DatetimeIndex(_even_sample(rows, sample.size)["time"]).unique()
+        field = np.dtype((np.float32, truth.shape))
+        return RainClimate.of(np.fromiter(truth.stream(times), field, len(times)), dry)
+
+    return lambda time: climate(hour_of(time), time.month if sample.seasonal else 1)
 
 
 def _other_times(pairing: Pairing, period: Period | None) -> pd.DatetimeIndex:
@@ -135,18 +168,25 @@ def _other_times(pairing: Pairing, period: Period | None) -> pd.DatetimeIndex:
     return times[(times >= earliest) & (times < earliest + _NORMAL_PERIOD)]
 
 
-def _hour(time: pd.Timestamp | pd.DatetimeIndex) -> float:
+def hour_of(time: pd.Timestamp | pd.DatetimeIndex) -> Any:
     return time.hour + time.minute / 60
 
 
 def _calendar(times: pd.DatetimeIndex) -> pd.DataFrame:
-    return pd.DataFrame({"time": times, "hour": _hour(times), "day": times.day_of_year})
+    return pd.DataFrame(
+        {"time": times, "hour": hour_of(times), "day": times.day_of_year}
+    )
 
 
 def _window(days: Int[np.ndarray, " day"]) -> Float[np.ndarray, "day 366"]:
     """The weight of each day of the year in the mean for each of `days`."""
-    apart = np.abs(days[:, None] - np.arange(1, _DAYS + 1))
-    return np.maximum(1 - np.minimum(apart, _DAYS - apart) / _HALF_WINDOW, 0)
+    apart = _days_apart(days[:, None], np.arange(1, _DAYS + 1))
+    return np.maximum(1 - apart / _HALF_WINDOW, 0)
+
+
+def _days_apart(days: np.ndarray, others: np.ndarray | int) -> np.ndarray:
+    apart = np.abs(days - others)
+    return np.minimum(apart, _DAYS - apart)
 
 
 def _even_sample(rows: pd.DataFrame, size: int) -> pd.DataFrame:

@@ -1,62 +1,72 @@
-"""What a forecast and its truth have in common, and reading it in bounded blocks."""
+"""What forecasts and their truth have in common."""
 
 import dataclasses
+import functools
 import logging
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from jaxtyping import Bool, Float
+from jaxtyping import Bool
 
-from neuralwx.data.lazy import as_slice
-from neuralwx.data.opening import Paths, open_global, read
+from neuralwx.data import lazy
+from neuralwx.data.channels import require
+from neuralwx.data.coordinates import require_global
+from neuralwx.data.names import AXES
+from neuralwx.data.opening import Paths, name_of, open_each
 from neuralwx.data.precipitation import with_precipitation_totals
+from neuralwx.data.times import parse_time
 from neuralwx.errors import UserError
 from neuralwx.geometry.grids import Grid
-from neuralwx.geometry.regridding import regrid
-from neuralwx.verification.metrics import Field
+from neuralwx.verification.reading import LEAD
 
 logger = logging.getLogger(__name__)
 
-LEAD = "prediction_timedelta"
+Forecasts = Paths | xr.DataArray | Mapping[str, Paths | xr.DataArray]
 
-# Numbers of values: in the levels that are scored together, in one read, and in the
-# fields that are kept for later starts.
-_FIELD_VALUES, _READ_VALUES, _KEPT_VALUES = 2**22, 2**24, 2**27
+# What precedes `u_component_of_wind`, `wind_speed` and `wind_vector` at each height.
+WINDS = ("", "10m_", "100m_")
+_RESERVED_NAMES = ("persistence", "climatology", "truth", "")
 
 
 @dataclasses.dataclass(frozen=True)
 class Pairing:
-    """A forecast and its truth, still lazy, cut to the variables and levels they share.
+    """Forecasts and their truth, still lazy, cut to what they all share.
 
     Attributes:
+        grid: That of the coarsest forecast, on which all are scored.
         cases: Which starts and leads are scored.
         has_persistence: Whether the truth holds the state at every scored start.
     """
 
-    forecast: xr.Dataset
+    forecasts: Mapping[str, xr.Dataset]
     truth: xr.Dataset
+    grid: Grid
     cases: Bool[np.ndarray, "start lead"]
     has_persistence: bool
 
     @property
-    def variables(self) -> list[str]:
-        return [str(name) for name in self.forecast.data_vars]
+    def first(self) -> xr.Dataset:
+        return next(iter(self.forecasts.values()))
 
     @property
-    def is_ensemble(self) -> bool:
-        return self.forecast.sizes.get("number", 1) > 1
+    def variables(self) -> list[str]:
+        return [str(name) for name in self.first.data_vars]
+
+    @property
+    def members(self) -> dict[str, int]:
+        return {name: x.sizes.get("number", 1) for name, x in self.forecasts.items()}
 
     @property
     def starts(self) -> pd.DatetimeIndex:
-        return self.forecast.indexes["time"]
+        return self.first.indexes["time"]
 
     @property
     def leads(self) -> pd.TimedeltaIndex:
-        return self.forecast.indexes[LEAD]
+        return self.first.indexes[LEAD]
 
     @property
     def truth_times(self) -> pd.DatetimeIndex:
@@ -64,149 +74,214 @@ class Pairing:
 
     @property
     def scored_times(self) -> pd.DatetimeIndex:
-        return pd.DatetimeIndex(np.unique(_valid_times(self.forecast)[self.cases]))
+        return pd.DatetimeIndex(np.unique(_valid_times(self.first)[self.cases]))
 
     @property
     def values_per_time(self) -> int:
         """The size of the truth's largest variable at one time."""
         return max(field.size for field in self.truth.values()) // len(self.truth_times)
 
-    def parts(self, name: str) -> Iterator[tuple[xr.DataArray, "TruthReader"]]:
-        """One variable's forecast and truth, a few levels at a time on large grids."""
-        forecast, truth = self.forecast[name], self.truth[name]
-        grid = Grid.of(forecast)
-        if "level" not in forecast.dims:
-            yield forecast, TruthReader(truth, grid)
-            return
-        size = _FIELD_VALUES // math.prod(grid.shape) // forecast.sizes.get("number", 1)
-        for block in _blocks(forecast.sizes["level"], size):
-            yield forecast.isel(level=block), TruthReader(truth.isel(level=block), grid)
-
 
 def pair(
-    forecast: Paths, truth: Paths, rename: Mapping[str, str] | None = None
+    forecasts: Forecasts,
+    truth: Paths | xr.DataArray,
+    *,
+    rename: Mapping[str, str] | None = None,
+    start: object = None,
+    variables: Sequence[str] | None = None,
+    levels: Sequence[float] | None = None,
 ) -> Pairing:
-    """Opens the two, with `rename` for the truth, and matches names, levels and times."""
-    names = _describe("forecast", forecast), _describe("truth", truth)
-    predicted, observed = open_global(forecast), open_global(truth, rename)
-    _check_axes(predicted, observed, *names)
-    observed = with_precipitation_totals(observed, map(str, predicted.data_vars))
-    predicted, observed = _share_fields(predicted, observed, *names)
-    predicted = _without_repeats(predicted, names[0])
-    observed = _without_repeats(observed, names[1])
+    """Opens them all, and matches their variables, levels, starts and leads."""
+    given = _by_name(forecasts)
+    sources = [_as_paths(x) for x in (*given.values(), truth)]
+    roles = [f"forecast {x}" if len(given) > 1 else "forecast" for x in given]
+    titles = list(map(_describe, [*roles, "truth"], sources))
+    opened = open_each(sources, rename)
+    for data, source in zip(opened, sources, strict=True):
+        require_global(data, name_of(source))
+    if start is not None and all(LEAD in data.dims for data in opened[:-1]):
+        raise UserError(
+            f"start is for a forecast that has valid times alone, but {titles[0]} has "
+            "its own starts and leads. Leave start out."
+        )
+    predicted = [
+        _as_forecast(data, title, start)
+        for data, title in zip(opened[:-1], titles, strict=False)
+    ]
+    observed = _as_truth(opened[-1], titles[-1], predicted[0])
+    predicted[0] = _chosen(predicted[0], titles[0], variables, levels)
+    *predicted, observed = _share_fields([*predicted, observed], titles)
+    predicted = _share_cases(predicted, titles)
 
-    times, valid = observed["time"].values, _valid_times(predicted)
+    times, valid = observed["time"].values, _valid_times(predicted[0])
     cases = np.isin(valid, times)
     if not cases.any():
         raise UserError(
-            f"Nothing can be scored: {names[0]} is valid {_span(valid)}, and "
-            f"{names[1]}, {_span(times)}, has none of those times. Give a truth that "
+            f"Nothing can be scored: {titles[0]} is valid {_span(valid)}, and "
+            f"{titles[-1]}, {_span(times)}, has none of those times. Give a truth that "
             "covers them."
         )
-    from_known_state = cases & np.isin(predicted["time"].values, times)[:, None]
+    from_known_state = cases & np.isin(predicted[0]["time"].values, times)[:, None]
     has_persistence = bool(from_known_state.any())
-    cases = from_known_state if has_persistence else cases
-    return Pairing(predicted, observed, cases, has_persistence)
+    return Pairing(
+        dict(zip(given, predicted, strict=True)),
+        observed,
+        min(map(Grid.of, predicted), key=lambda grid: math.prod(grid.shape)),
+        from_known_state if has_persistence else cases,
+        has_persistence,
+    )
 
 
-def forecast_fields(
-    forecast: xr.DataArray, start: int, leads: np.ndarray
-) -> Iterator[Float[np.ndarray, "member level latitude longitude"]]:
-    """One start's fields at the lead indices given."""
-    forecast = forecast.isel(time=start)
-    size = _READ_VALUES * forecast.sizes[LEAD] // forecast.size
-    for block in _blocks(len(leads), size):
-        loaded = read(forecast.isel({LEAD: as_slice(leads[block])}).to_dataset())
-        values, axes = loaded[forecast.name], (LEAD, "number", "level")
-        values = values.expand_dims([axis for axis in axes if axis not in values.dims])
-        yield from values.transpose(*axes, "latitude", "longitude").values
+def _by_name(forecasts: Forecasts) -> dict[str, Paths | xr.DataArray]:
+    if isinstance(forecasts, xr.Dataset) or not isinstance(forecasts, Mapping):
+        return {"forecast": forecasts}
+    if not forecasts:
+        raise UserError("There is no forecast to score.")
+    if taken := [name for name in forecasts if name in _RESERVED_NAMES]:
+        raise UserError(f"A forecast cannot be called {taken[0]!r}. Give another name.")
+    return {str(name): forecast for name, forecast in forecasts.items()}
 
 
-class TruthReader:
-    """One variable of the truth, on the forecast's grid."""
-
-    def __init__(self, truth: xr.DataArray, grid: Grid) -> None:
-        self._truth, self._grid = truth, grid
-        self._kept: dict[pd.Timestamp, Field] = {}
-        self.shape = (truth.sizes.get("level", 1), *grid.shape)
-        self.fields_to_keep = max(1, _KEPT_VALUES // math.prod(self.shape))
-
-    def stream(self, times: pd.DatetimeIndex) -> Iterator[Field]:
-        """The fields at `times`, read in blocks and not kept."""
-        indices = self._truth.indexes["time"].get_indexer(times)
-        native = self._truth.size // self._truth.sizes["time"]
-        size = _READ_VALUES // max(native, math.prod(self.shape))
-        for block in _blocks(len(indices), size):
-            loaded = read(self._truth.isel(time=as_slice(indices[block])).to_dataset())
-            yield from _as_fields(regrid(loaded, self._grid)[self._truth.name], "time")
-
-    def follow(self, times: pd.DatetimeIndex) -> Iterator[Field]:
-        """The fields along one forecast, kept for the later starts that overlap it."""
-        earliest = times.min()
-        self._kept = {t: field for t, field in self._kept.items() if t >= earliest}
-        known = dict(self._kept)
-        fresh = self.stream(times[[time not in known for time in times]])
-        for time in times:
-            field = known[time] if time in known else next(fresh)
-            if time not in known and len(self._kept) < self.fields_to_keep:
-                # A copy, since a view would keep its whole block alive.
-                self._kept[time] = field.copy()
-            yield field
+def _as_paths(data: Paths | xr.DataArray) -> Paths:
+    if isinstance(data, xr.DataArray):
+        if data.name is None:
+            raise UserError("A DataArray needs its variable's name: use .rename(NAME).")
+        return data.to_dataset()
+    if isinstance(data, list | tuple) and any(isinstance(x, xr.Dataset) for x in data):
+        raise UserError('Give several forecasts by name: {"new": a, "old": b}.')
+    return data
 
 
 def _describe(role: str, data: Paths) -> str:
     if isinstance(data, xr.Dataset):
         return f"the {role}"
     paths = [data] if isinstance(data, str | os.PathLike) else data
-    return f"the {role} {','.join(map(str, paths))}"
+    return f"the {role} ({','.join(map(str, paths))})"
 
 
-def _check_axes(
-    forecast: xr.Dataset, truth: xr.Dataset, forecast_name: str, truth_name: str
-) -> None:
+def _as_forecast(data: xr.Dataset, title: str, start: object) -> xr.Dataset:
+    if start is not None and LEAD not in data.dims and "time" in data.dims:
+        data = _from_start(data, title, parse_time(start, "start"))
     for axis in ("time", LEAD):
-        if axis not in forecast.dims:
+        if axis not in data.dims:
             raise UserError(
-                f"There is no {axis} axis in {forecast_name}. A forecast has time (the "
-                f"start), {LEAD} (the lead), latitude and longitude."
+                f"There is no {axis} axis in {title}. A forecast has time (the start) "
+                f"and {LEAD} (the lead). If one of its axes is that, say so with "
+                "rename; if its times are valid times, give its start."
             )
+    data = data[[name for name in data.data_vars if LEAD in data[name].dims]]
+    unknown = [str(axis) for axis in data.dims if axis not in AXES]
+    if unknown and all(unknown[0] in field.dims for field in data.values()):
+        raise UserError(
+            f"There is an unknown axis {unknown[0]} in {title}. If it counts members, "
+            f"rename it, as in {unknown[0]}=number."
+        )
+    return _with_wind_speeds(_without_repeats(data, title))
+
+
+def _from_start(data: xr.Dataset, title: str, start: np.datetime64) -> xr.Dataset:
+    """A forecast whose time axis holds valid times, with a start and leads instead."""
+    data = _without_repeats(data, title).drop_vars(LEAD, errors="ignore")
+    if data["time"].values[0] < start:
+        raise UserError(f"start is after the first valid time of {title}.")
+    data = data.assign_coords(time=data["time"].values - start).rename(time=LEAD)
+    fields = {x: lazy.add_axis(data.variables[x], "time") for x in data.data_vars}
+    return xr.Dataset(fields, {**data.coords, "time": [start]})
+
+
+def _as_truth(data: xr.Dataset, title: str, forecast: xr.Dataset) -> xr.Dataset:
     for axis in (LEAD, "number"):
-        if axis in truth.dims:
+        if axis in data.dims:
             raise UserError(
-                f"There is a {axis} axis in {truth_name}. Give analyses as the truth: "
-                "one state for each valid time."
+                f"There is a {axis} axis in {title}. Give analyses as the truth: one "
+                "state for each valid time."
             )
-    if "time" not in truth.dims:
-        raise UserError(f"There is no time axis in {truth_name}. Give dated analyses.")
+    if "time" not in data.dims:
+        raise UserError(f"There is no time axis in {title}. Give dated analyses.")
+    data = with_precipitation_totals(data, map(str, forecast.data_vars))
+    return _with_wind_speeds(_without_repeats(data, title))
 
 
-def _share_fields(
-    forecast: xr.Dataset, truth: xr.Dataset, forecast_name: str, truth_name: str
-) -> tuple[xr.Dataset, xr.Dataset]:
-    levels = np.intersect1d(_levels(forecast), _levels(truth))
-    predicted = [name for name in forecast.data_vars if LEAD in forecast[name].dims]
+def _with_wind_speeds(data: xr.Dataset) -> xr.Dataset:
+    for height in WINDS:
+        u, v = (data.variables.get(f"{height}{x}_component_of_wind") for x in "uv")
+        name = f"{height}wind_speed"
+        if u is not None and v is not None and u.dims == v.dims and name not in data:
+            dtype = np.promote_types(u.dtype, np.float32)
+            data = data.assign({name: lazy.pointwise(np.hypot, u, v, dtype=dtype)})
+    return data
+
+
+def _chosen(
+    data: xr.Dataset,
+    title: str,
+    variables: Sequence[str] | None,
+    levels: Sequence[float] | None,
+) -> xr.Dataset:
+    if levels is not None:
+        wanted = np.unique(levels)
+        if not len(wanted) or not np.isin(wanted, _levels(data)).all():
+            raise UserError(f"levels is {levels}, but {title} has {_contents(data)}.")
+        data = data.sel(level=np.isin(_levels(data), wanted))
+    if variables is not None:
+        data = data[[require(data, x).name for x in np.atleast_1d(variables).tolist()]]
+    return data
+
+
+def _share_fields(datasets: list[xr.Dataset], titles: list[str]) -> list[xr.Dataset]:
+    first, *others = datasets
+    levels = functools.reduce(np.intersect1d, map(_levels, datasets))
     surface = {"time", "latitude", "longitude"}
     layouts = [surface, surface | {"level"}] if len(levels) else [surface]
+
+    def layout(data: xr.Dataset, name: object) -> set | None:
+        return set(data[name].dims) - {LEAD, "number"} if name in data else None
+
     shared = [
         name
-        for name in predicted
-        if name in truth.data_vars
-        and set(truth[name].dims) in layouts
-        and set(truth[name].dims) == set(forecast[name].dims) - {LEAD, "number"}
+        for name in first.data_vars
+        if layout(first, name) in layouts
+        and all(layout(other, name) == layout(first, name) for other in others)
     ]
     if not shared:
-        raise UserError(
-            f"No variable and level is in both {forecast_name} ({_contents(forecast)}) "
-            f"and {truth_name} ({_contents(truth)}). Give a truth with the same fields."
+        contents = (
+            f"{x} has {_contents(y)}" for x, y in zip(titles, datasets, strict=True)
         )
-    if lacking := [str(name) for name in predicted if name not in shared]:
-        logger.info("Not in the truth, so not scored: %s.", ", ".join(lacking))
-    forecast, truth = forecast[shared], truth[shared]
-    if "level" not in forecast.dims:
-        return forecast, truth
-    if lacking := [f"{level:g}" for level in np.setdiff1d(_levels(forecast), levels)]:
-        logger.info("Not in the truth, so not scored: %s hPa.", ", ".join(lacking))
-    return forecast.sel(level=levels), truth.sel(level=levels)
+        raise UserError(
+            f"No variable and level is in common: {', and '.join(contents)}. Give the "
+            "same fields in each."
+        )
+    absent = "Not in the truth" + " or in another forecast" * (len(others) > 1)
+    if lacking := [str(name) for name in first.data_vars if name not in shared]:
+        logger.info("%s, so not scored: %s.", absent, ", ".join(lacking))
+    datasets = [data[shared] for data in datasets]
+    if "level" not in datasets[0].dims:
+        return datasets
+    if lacking := [f"{level:g}" for level in np.setdiff1d(_levels(first), levels)]:
+        logger.info("%s, so not scored: %s hPa.", absent, ", ".join(lacking))
+    return [_keep(data, "level", levels) for data in datasets]
+
+
+def _share_cases(forecasts: list[xr.Dataset], titles: list[str]) -> list[xr.Dataset]:
+    for axis, word in (("time", "start"), (LEAD, "lead")):
+        labels = [forecast[axis].values for forecast in forecasts]
+        shared = functools.reduce(np.intersect1d, labels)
+        if not len(shared):
+            raise UserError(
+                f"There is no {word} that {' and '.join(titles[:-1])} share. Forecasts "
+                "are compared on the same starts and leads."
+            )
+        if max(map(len, labels)) > len(shared):
+            logger.info(
+                "Scoring the %d %ss that all forecasts have.", len(shared), word
+            )
+        forecasts = [_keep(forecast, axis, shared) for forecast in forecasts]
+    return forecasts
+
+
+def _keep(data: xr.Dataset, axis: str, labels: np.ndarray) -> xr.Dataset:
+    positions = np.flatnonzero(np.isin(data[axis].values, labels))
+    return data.isel({axis: lazy.as_slice(positions)})
 
 
 def _levels(data: xr.Dataset) -> np.ndarray:
@@ -215,17 +290,17 @@ def _levels(data: xr.Dataset) -> np.ndarray:
 
 def _contents(data: xr.Dataset) -> str:
     levels = ", ".join(f"{level:g}" for level in _levels(data))
-    return ", ".join(map(str, data.data_vars)) + (f"; {levels} hPa" if levels else "")
+    return ", ".join(map(str, data.data_vars)) + (f" at {levels} hPa" if levels else "")
 
 
-def _without_repeats(data: xr.Dataset, name: str) -> xr.Dataset:
+def _without_repeats(data: xr.Dataset, title: str) -> xr.Dataset:
     """Drops every copy of a repeated time, since any of them may be the wrong one."""
     repeated = data.indexes["time"].duplicated(keep=False)
     if not repeated.any():
         return data
     if repeated.all():
-        raise UserError(f"Every time in {name} is repeated. Give each time once.")
-    logger.warning("Left out %d repeated times of %s.", repeated.sum(), name)
+        raise UserError(f"Every time in {title} is repeated. Give each time once.")
+    logger.warning("Left out %d repeated times of %s.", repeated.sum(), title)
     return data.isel(time=np.flatnonzero(~repeated))
 
 
@@ -236,15 +311,3 @@ def _valid_times(forecast: xr.Dataset) -> np.ndarray:
 def _span(times: np.ndarray) -> str:
     first, last = np.datetime_as_string([times.min(), times.max()], unit="m")
     return f"from {first} to {last}"
-
-
-def _blocks(length: int, size: int) -> list[slice]:
-    size = max(size, 1)
-    return [slice(first, first + size) for first in range(0, length, size)]
-
-
-def _as_fields(
-    data: xr.DataArray, axis: str
-) -> Float[np.ndarray, "field level latitude longitude"]:
-    values = data.transpose(axis, ..., "latitude", "longitude").values
-    return values if "level" in data.dims else values[:, None]

@@ -1,10 +1,10 @@
-"""The report: tables, skill curves and maps in one HTML file that needs no network."""
+"""The report: scorecard, tables and plots in one HTML file that needs no network."""
 
 import base64
 import importlib.resources
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jinja2
@@ -13,68 +13,77 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from neuralwx.data.channels import Channel
-from neuralwx.data.opening import Paths
-from neuralwx.geometry.grids import Grid
 from neuralwx.storage import Location, locate, write_atomically
 from neuralwx.verification import plots
 from neuralwx.verification.channels import all_channels, headline_channels
-from neuralwx.verification.pairing import (
-    LEAD,
-    Pairing,
-    TruthReader,
-    forecast_fields,
-    pair,
+from neuralwx.verification.display import (
+    format_value,
+    headline_leads,
+    lead_hours,
+    metric_title,
+    score_units,
 )
-from neuralwx.verification.tables import format_value, headline_leads, lead_hours
+from neuralwx.verification.metrics import is_defined
+from neuralwx.verification.pairing import Pairing
+from neuralwx.verification.reading import LEAD, TruthReader, read_forecast
+from neuralwx.verification.scorecards import Scorecard
+from neuralwx.verification.scores import Verification
+from neuralwx.verification.tables import metrics_in
 
-_MAPPED_CHANNELS = 4
+_MAPPED_CHANNELS = 3
 _MAPPED_LEAD = np.timedelta64(72, "h")
 
 
 def write_report(
     path: str | os.PathLike | Location,
-    scores: xr.Dataset,
-    forecast: Paths,
-    truth: Paths,
+    verification: Verification,
     *,
     title: str,
     history: plots.History | None = None,
 ) -> None:
-    """Writes the report on a forecast, replacing any file at `path`.
+    """Writes the report, replacing any file at `path`.
 
     Args:
         path: The HTML file.
-        scores: What `score` returned.
-        forecast: The forecast that was scored, or some of its starts. One is mapped.
-        truth: Its truth.
+        verification: What `verify` returned.
         title: The heading.
         history: The rows of a run's `metrics.jsonl`, for training curves.
     """
-    headlines = headline_channels(scores)
+    scores, pairing = verification.scores, verification.pairing
+    headlines = headline_channels(scores[pairing.variables])
     channels = all_channels(scores)
     brief = scores.isel({LEAD: headline_leads(scores)})
-    rmse = brief.sel(metric="rmse")
+    main = "crps" if verification.rank_histograms else "rmse"
+    others = verification.scorecard["against"].values.tolist()
+    cards = [Scorecard.of(verification, name) for name in others]
+    has_more = len(channels) > len(headline_channels(scores, 10))
     page = _template().render(
         title=title,
         account=scores.attrs,
         starts=scores["starts"].values,
-        last_lead=lead_hours(scores)[-1],
-        leads=lead_hours(brief),
-        sources=list(scores["source"].values),
-        headlines=[_row(each.title, each, rmse, "global") for each in headlines],
-        regions=[
-            _row(f"{each.title}: {region.replace('-', ' ')}", each, rmse, region)
-            for each in headlines
-            for region in scores["region"].values[1:]
+        hours=lead_hours(brief),
+        members=pairing.members,
+        sources=scores["source"].values.tolist(),
+        cards=cards,
+        full_cards=[
+            Scorecard.of(verification, x, channels) for x in others if has_more
         ],
-        everything=[_row(each.title, each, rmse, "global") for each in channels],
-        curves=[
-            (each.title, _png(plots.skill_curves(scores, each))) for each in headlines
+        main=metric_title(main),
+        headlines=[row for x in headlines for row in _rows(brief, x, [main])],
+        by_metric=[row for x in headlines for row in _rows(brief, x)],
+        by_region=[
+            row
+            for x in headlines
+            for row in _rows(brief, x, [main], scores["region"].values[1:].tolist())
         ],
-        maps=list(_maps(pair(forecast, truth), headlines[:_MAPPED_CHANNELS])),
-        training=_png(plots.training_curves(history)) if history else None,
+        by_level=[r for x in channels if has_more for r in _rows(brief, x, ["rmse"])],
+        curves=[(x.title, _png(plots.skill_curves(scores, x))) for x in headlines],
+        maps=list(_maps(pairing, headlines[:_MAPPED_CHANNELS])),
+        ranks=main == "crps" and _png(plots.rank_histograms(verification)),
+        spectra=_png(plots.power_spectra(verification)),
+        training=history and _png(plots.training_curves(history)),
     )
-    write_atomically(locate(path), page.encode())
+    write_atomically(locate(path), page.encode(errors="replace"))
 
 
 def _template() -> jinja2.Template:
@@ -84,25 +93,36 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["value"] = format_value
     source = importlib.resources.files("neuralwx.verification") / "report.html.jinja"
     return environment.from_string(source.read_text(encoding="utf-8"))
 
 
-def _row(label: str, channel: Channel, rmse: xr.Dataset, region: str) -> dict[str, Any]:
-    """A table row: for each lead, every source's RMSE and how the forecast did."""
-    field, units = plots.in_display_units(channel.of(rmse).sel(region=region))
-    cells = [
-        (values, _verdict(*values)) for values in field.transpose(LEAD, ...).values
-    ]
-    return {"label": label, "units": units, "cells": cells}
-
-
-def _verdict(forecast: float, *baselines: float) -> str:
-    known = [baseline for baseline in baselines if not np.isnan(baseline)]
-    if not known or forecast == min(known):
-        return ""
-    return "better" if forecast < min(known) else "worse"
+def _rows(
+    scores: xr.Dataset,
+    channel: Channel,
+    metrics: Sequence[str] | None = None,
+    regions: Sequence[str] = ("global",),
+) -> Iterator[dict[str, Any]]:
+    """A table row for each metric and region, with each source's values at each lead."""
+    field = channel.of(scores)
+    members = field["members"].to_series().to_dict()
+    for metric in metrics or metrics_in(field):
+        factor, units = score_units(field, metric)
+        values = field.sel(metric=metric, region=list(regions)).values * factor
+        for index, region in enumerate(regions):
+            cells = [
+                list(map(format_value, own))
+                if is_defined(metric, *source, region)
+                else [""] * len(own)
+                for source, own in zip(members.items(), values[:, index], strict=True)
+            ]
+            detail = metric_title(metric) if region == "global" else region
+            yield {
+                "channel": channel.title,
+                "detail": detail,
+                "units": units,
+                "cells": cells,
+            }
 
 
 def _maps(pairing: Pairing, channels: list[Channel]) -> Iterator[tuple[str, str]]:
@@ -110,17 +130,16 @@ def _maps(pairing: Pairing, channels: list[Channel]) -> Iterator[tuple[str, str]
     distance = np.abs(pairing.leads.values - _MAPPED_LEAD) / _MAPPED_LEAD
     distances = np.where(pairing.cases, distance, np.inf)
     start, lead = map(int, np.unravel_index(distances.argmin(), distances.shape))
-    valid = pairing.starts[start] + pairing.leads[[lead]]
-    grid = Grid.of(pairing.forecast)
+    valid, grid = pairing.starts[start] + pairing.leads[[lead]], pairing.grid
     for channel in channels:
-        forecast, truth = channel.of(pairing.forecast), channel.of(pairing.truth)
-        (predicted,) = forecast_fields(forecast, start, np.array([lead]))
+        forecast, truth = channel.of(pairing.first), channel.of(pairing.truth)
+        members = read_forecast(forecast, grid, start, np.array([lead]))
         (observed,) = TruthReader(truth, grid).stream(valid)
         figure = plots.error_maps(
             xr.DataArray(
-                predicted[:, 0].mean(axis=0), grid.coords, attrs=forecast.attrs
+                members.reshape(-1, *grid.shape), grid.coords, ("number", *grid.coords)
             ),
-            xr.DataArray(observed[0], grid.coords, attrs=truth.attrs),
+            xr.DataArray(observed.reshape(grid.shape), grid.coords, attrs=truth.attrs),
         )
         caption = (
             f"{channel.title}: {lead_hours(forecast)[lead]:g} h from "
@@ -131,5 +150,6 @@ def _maps(pairing: Pairing, channels: list[Channel]) -> Iterator[tuple[str, str]
 
 def _png(figure: Figure) -> str:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=120, metadata={"Software": None})
+    with np.errstate(all="ignore"):
+        figure.savefig(buffer, format="png", dpi=120, metadata={"Software": None})
     return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()

@@ -1,214 +1,239 @@
-"""Scores of a forecast beside those of persistence and climatology."""
+"""Scores of forecasts beside those of persistence and climatology."""
 
+import dataclasses
 import logging
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import xarray as xr
-from jaxtyping import Float
+from tqdm import tqdm
 
 from neuralwx.data.opening import Paths
+from neuralwx.data.times import Period, parse_period
 from neuralwx.errors import UserError
 from neuralwx.geometry.grids import Grid
-from neuralwx.verification.climatology import (
-    Period,
-    Sample,
-    choose_sample,
-    climatology_of,
-)
-from neuralwx.verification.metrics import (
-    ENSEMBLE_METRICS,
-    ENSEMBLE_STATISTICS,
-    METRICS,
-    STATISTICS,
-    Field,
-    Regions,
-    zonal_ensemble_sums,
-    zonal_sums,
-)
-from neuralwx.verification.pairing import (
-    LEAD,
-    Pairing,
-    TruthReader,
-    forecast_fields,
-    pair,
-)
+from neuralwx.verification.accumulation import add_up
+from neuralwx.verification.climatology import Sample, choose_sample
+from neuralwx.verification.given_climatology import GivenClimatology
+from neuralwx.verification.pairing import WINDS, Forecasts, Pairing, pair
+from neuralwx.verification.reading import LEAD
+from neuralwx.verification.regions import Choice, Regions
+from neuralwx.verification.results import Labeller, gather
+from neuralwx.verification.spectra import MidlatitudeSpectrum
+from neuralwx.verification.statistics import Statistics
+from neuralwx.verification.tables import summary
+from neuralwx.verification.thresholds import Thresholds, choose_thresholds
 
 logger = logging.getLogger(__name__)
 
-SOURCES = ("forecast", "persistence", "climatology")
+Climatology = Sample | GivenClimatology
+
+_VECTOR_STATISTICS = ("weight", "squared_error")
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Verification:
+    """Each dataset has a variable for each weather variable, by level and lead.
+
+    Attributes:
+        scores: By source, metric and region, as `score` returns them.
+        scorecard: The first forecast's scores less those of each other source, `against`.
+            `estimate` is the `difference`, or its 95% interval's `low` or `high` end.
+        rank_histograms: For each ensemble and region, the share of points at which the
+            truth is above `rank` members. Empty if there is no ensemble.
+        spectra: Zonal power between 30° and 60°, of each forecast and of the truth.
+        pairing: The forecasts and the truth, still lazy.
+    """
+
+    scores: xr.Dataset
+    scorecard: xr.Dataset
+    rank_histograms: xr.Dataset
+    spectra: xr.Dataset
+    pairing: Pairing
+
+    def __repr__(self) -> str:
+        heading = "<Verification: scores, scorecard, rank_histograms, spectra>"
+        return f"{heading}\n{summary(self.scores)}"
 
 
 def score(
-    forecast: Paths, truth: Paths, *, climatology_period: Period | None = None
+    forecast: Forecasts, truth: Paths | xr.DataArray, **options: Any
 ) -> xr.Dataset:
-    """Area-weighted RMSE, bias and anomaly correlation, as WeatherBench-X defines them.
+    """Area-weighted scores, as WeatherBench-X defines them, beside two baselines.
 
-    With f a prediction, o the truth, c the climatology, primes for departures from c,
-    and E the mean over area and starts together:
+        scores = neuralwx.score(forecast, data)
+        scores["geopotential"].sel(metric="rmse", region="global", level=500).to_pandas()
 
-        rmse = √E[(f − o)²],  bias = E[f − o],  acc = E[f′o′] / √(E[f′²] E[o′²])
-
-    All sources are scored on the same cases and points: those where the truth exists
-    at the start and at the valid time. A NaN in the forecast there makes its scores
-    NaN. Those three score an ensemble's mean. It also gets the fair `crps` and
-    `spread_skill`, √(E[s²] / E[(x̄ − o)² − s²/M]); a baseline's CRPS is its absolute error.
+    The metrics are `rmse`, `mae`, `bias`, `acc`, `activity` and, for precipitation,
+    `seeps`. Those score an ensemble's mean. An ensemble also gets the fair `crps`,
+    `crps_biased`, `energy`, `rmse_unbiased`, `spread`, `spread_skill` and Brier scores.
 
     Args:
         forecast: A dataset or paths, with `time` the start and `prediction_timedelta`
-            the lead.
+            the lead; or several by name, as in `{"new": a, "old": b}`.
         truth: A dataset or paths. It is regridded to the forecast's grid.
-        climatology_period: The first and last time, both included, from which the
-            climatology may be made. The dates being scored are never used; with no
-            others, climatology and ACC are left out.
+        options: `climatology`, `climatology_period`, `regions`, `thresholds`,
+            `variables`, `levels`, `rename` and `start`. They are those of `verify`,
+            which also gives the scorecard, rank histograms and spectra.
 
     Returns:
         A variable for each weather variable, with dimensions (source, metric, region,
-        [level], prediction_timedelta). RMSE and bias are in its `units`. The coordinate
-        `starts` counts the cases at each lead, and the attributes say what was done.
+        [level], prediction_timedelta). The coordinate `starts` counts the cases at each
+        lead, and the attributes say what was done.
     """
-    return score_pairing(pair(forecast, truth), climatology_period)
+    return verify(forecast, truth, **options).scores
 
 
-def score_pairing(
-    pairing: Pairing, climatology_period: Period | None = None
-) -> xr.Dataset:
-    """`score`, for a forecast and truth that are already matched."""
-    sample = choose_sample(pairing, climatology_period)
-    regions = Regions(Grid.of(pairing.forecast).latitude)
-    fields, weights = {}, {}
-    # A forecast that has blown up is scored as infinite or NaN, without warnings.
-    with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
+def verify(
+    forecast: Forecasts,
+    truth: Paths | xr.DataArray,
+    *,
+    climatology: Paths | None = None,
+    climatology_period: str | Period | None = None,
+    regions: Choice = None,
+    thresholds: Thresholds | None = None,
+    variables: Sequence[str] | None = None,
+    levels: Sequence[float] | None = None,
+    rename: Mapping[str, str] | None = None,
+    start: object = None,
+) -> Verification:
+    """Scores, scorecard, rank histograms and spectra, from one pass over the data.
+
+    All sources are scored on the same cases and points: those that every forecast has,
+    and where the truth exists at the start and at the valid time. A NaN in a forecast
+    there makes its scores NaN.
+
+    Args:
+        forecast: As for `score`. The first of several is compared with the others.
+        truth: As for `score`.
+        climatology: One in WeatherBench 2's layout. By default it is made from the
+            truth, never from the dates being scored; with no others it is left out.
+        climatology_period: The dates that it may be made from, as in "1990/2019".
+        regions: Names of WeatherBench 2's regions, all by default; or one's own, as in
+            `{"alps": (43, 49, 5, 17)}` for south, north, west and east.
+        thresholds: For Brier scores, in SI units, as in `{"2m_temperature": [273.15]}`.
+        variables: Those to score; by default, all that the truth has.
+        levels: Likewise, in hPa.
+        rename: The library's name for each variable or axis that it does not know.
+        start: The start of a forecast whose `time` axis holds valid times.
+    """
+    pairing = pair(
+        forecast, truth, rename=rename, start=start, variables=variables, levels=levels
+    )
+    areas = Regions(pairing.grid, regions)
+    is_ensemble = max(pairing.members.values()) > 1
+    events = choose_thresholds(pairing.variables, thresholds, is_ensemble)
+    normals = _choose_climatology(pairing, climatology, climatology_period)
+    with np.errstate(all="ignore"):
+        result = _verify(pairing, normals, areas, events)
+
+    if normals and _is_blank(result.scores.sel(source="climatology", metric="rmse")):
+        logger.info("Climatology and ACC are left out: it holds no values.")
+        result, normals = _without_climatology(result), None
+    result.scores.attrs = _account(pairing, normals)
+    return result
+
+
+def _choose_climatology(
+    pairing: Pairing, given: Paths | None, period: str | Period | None
+) -> Climatology | None:
+    if given is not None and period is not None:
+        raise UserError("Give climatology or climatology_period, but not both.")
+    if given is not None:
+        return GivenClimatology(given, pairing)
+    if isinstance(period, str):
+        period = parse_period(period, "climatology_period")
+    return choose_sample(pairing, period)
+
+
+def _verify(
+    pairing: Pairing,
+    climatology: Climatology | None,
+    regions: Regions,
+    thresholds: Mapping[str, Sequence[float]],
+) -> Verification:
+    baselines = {"persistence": pairing.has_persistence, "climatology": climatology}
+    members = pairing.members | {name: 1 for name, x in baselines.items() if x}
+    label = Labeller(pairing, members, regions.names)
+    spectrum, most = MidlatitudeSpectrum(pairing.grid), max(members.values())
+    normals_of = climatology.normals if climatology else None
+    scores, scorecard, histograms, spectra = {}, {}, {}, {}
+    errors, empty = {}, []
+
+    channels = sum(x.sizes.get("level", 1) for x in pairing.first.values())
+    fields = channels * int(pairing.cases.sum())
+    with tqdm(desc="Scoring", total=fields, delay=3, leave=False, disable=None) as bar:
         for name in pairing.variables:
-            fields[name], weights[name] = _score_variable(
-                pairing, name, sample, regions
-            )
-    if not any(weights.values()):
+            statistics = Statistics(regions, spectrum, thresholds[name], most)
+            totals = add_up(pairing, name, statistics, normals_of, bar.update)
+            scores[name] = label.scores(name, totals.statistics)
+            scorecard[name] = label.scorecard(name, totals.statistics)
+            spectra[name] = label.spectrum(name, totals)
+            if most > 1:
+                histograms[name] = label.rank_histogram(name, totals)
+            if name.endswith("component_of_wind"):
+                errors[name] = {x: totals.statistics[x] for x in _VECTOR_STATISTICS}
+            if not totals.statistics["weight"].any():
+                empty.append(name)
+            del totals
+    if empty == pairing.variables:
         raise UserError(
             "Nothing can be scored: the truth holds only missing values at the "
             "forecast's starts or valid times. Give a truth that covers them."
         )
-    if empty := [name for name, weight in weights.items() if not weight]:
+    if empty:
         logger.warning("The truth has only missing values for %s.", ", ".join(empty))
 
-    scores = xr.Dataset(fields).assign_coords(starts=(LEAD, pairing.cases.sum(axis=0)))
-    scores = scores.isel({LEAD: pairing.cases.any(axis=0)})
-    if sample and scores.sel(source="climatology").isnull().to_dataarray().all():
-        logger.info("Climatology and ACC are left out: the other dates hold no values.")
-        sample = None
-    if not sample:
-        scores = scores.drop_sel(source="climatology", metric="acc")
-    if not pairing.has_persistence:
-        logger.info("Persistence is left out: the truth has none of the start times.")
-        scores = scores.drop_sel(source="persistence")
-    return scores.assign_attrs(_account(pairing, sample))
+    for height in WINDS:
+        u, v = (f"{height}{x}_component_of_wind" for x in "uv")
+        if u in errors and v in errors and scores[u].dims == scores[v].dims:
+            sums = {x: errors[u][x] + errors[v][x] for x in _VECTOR_STATISTICS}
+            sums["weight"] /= 2
+            scores[f"{height}wind_vector"] = label.scores(u, sums)
+            scorecard[f"{height}wind_vector"] = label.scorecard(u, sums)
 
-
-def _statistics_and_metrics(pairing: Pairing) -> tuple[tuple[str, ...], dict[str, Any]]:
-    if pairing.is_ensemble:
-        return STATISTICS + ENSEMBLE_STATISTICS, METRICS | ENSEMBLE_METRICS
-    return STATISTICS, METRICS
-
-
-def _score_variable(
-    pairing: Pairing, name: str, sample: Sample | None, regions: Regions
-) -> tuple[xr.DataArray, float]:
-    """A variable's scores, and the total weight of the points behind them."""
-    parts = [
-        _add_up(pairing, forecast, truth, sample, regions)
-        for forecast, truth in pairing.parts(name)
-    ]
-    sums, weights = (np.concatenate(each, axis=-2) for each in zip(*parts, strict=True))
-    names, metrics = _statistics_and_metrics(pairing)
-    means = dict(zip(names, (sums / weights).swapaxes(0, 1), strict=True))
-    predicted = pairing.forecast[name]
-    scores = xr.DataArray(
-        np.stack([metric(means) for metric in metrics.values()], axis=1),
-        dims=("source", "metric", "region", "level", LEAD),
-        coords={
-            "source": list(SOURCES),
-            "metric": list(metrics),
-            "region": regions.names,
-            LEAD: pairing.leads.values,
-        },
+    starts = pairing.cases.sum(axis=0)
+    counts = {
+        "starts": (LEAD, starts[starts > 0]),
+        "members": ("source", list(members.values())),
+    }
+    return Verification(
+        gather(scores).assign_coords(counts),
+        gather(scorecard),
+        xr.Dataset(histograms),
+        xr.Dataset(spectra),
+        pairing,
     )
-    if units := predicted.attrs.get("units", pairing.truth[name].attrs.get("units")):
-        scores.attrs["units"] = units
-    if "level" not in predicted.dims:
-        return scores.squeeze("level"), weights.sum()
-    level = ("level", predicted["level"].values, {"units": "hPa"})
-    return scores.assign_coords(level=level), weights.sum()
 
 
-def _cases(
-    pairing: Pairing, forecast: xr.DataArray, truth: TruthReader, sample: Sample | None
-) -> Iterator[tuple[int, Field, list[Field]]]:
-    """Each case's lead index, its truth, and what each of `SOURCES` predicts."""
-    # A baseline that is left out is zero here, and dropped from the result.
-    absent = np.zeros(truth.shape)
-    climatology = climatology_of(truth, sample) if sample else lambda _: absent
-    for start in np.flatnonzero(pairing.cases.any(axis=1)):
-        leads = np.flatnonzero(pairing.cases[start])
-        times = pairing.starts[start] + pairing.leads[leads]
-        if pairing.has_persistence:
-            observed = truth.follow(times.insert(0, pairing.starts[start]))
-            initial = next(observed)
-        else:
-            observed, initial = truth.follow(times), absent
-        predicted = forecast_fields(forecast, int(start), leads)
-        for lead, time in zip(leads, times, strict=True):
-            predictions = [next(predicted), initial, climatology(time)]
-            yield int(lead), next(observed), predictions
+def _is_blank(data: xr.Dataset) -> bool:
+    return all(field.isnull().all() for field in data.values())
 
 
-def _add_up(
-    pairing: Pairing,
-    forecast: xr.DataArray,
-    truth: TruthReader,
-    sample: Sample | None,
-    regions: Regions,
-) -> tuple[
-    Float[np.ndarray, "source statistic region level lead"],
-    Float[np.ndarray, "region level lead"],
-]:
-    """Weighted sums of the statistics in float64, and the sum of the weights."""
-    weights = np.zeros((len(regions.names), truth.shape[0], len(pairing.leads)))
-    sums = np.zeros(
-        (len(SOURCES), len(_statistics_and_metrics(pairing)[0]), *weights.shape)
+def _without_climatology(result: Verification) -> Verification:
+    metrics = result.scores.indexes["metric"].intersection(
+        ["acc", "activity", "brier", "seeps"]
     )
-    cases = _cases(pairing, forecast, truth, sample)
-    for lead, observed, (members, initial, normal) in cases:
-        predicted = members.mean(axis=0, dtype=np.float64)
-        present = np.isfinite(observed) & np.isfinite(initial)
-        fields = np.stack([observed, predicted, initial, normal], dtype=np.float64)
-        if not present.all():
-            fields = np.where(present, fields, 0.0)
-        zonal = [zonal_sums(field, fields[0], fields[-1]) for field in fields[1:]]
-        sums[:, : len(STATISTICS), ..., lead] += regions.sum(np.stack(zonal))
-        if pairing.is_ensemble:
-            errors = [
-                np.where(present, members - fields[0], 0),
-                *(fields[2:, None] - fields[0]),
-            ]
-            zonal = [zonal_ensemble_sums(each) for each in errors]
-            sums[:, len(STATISTICS) :, ..., lead] += regions.sum(np.stack(zonal))
-        weights[..., lead] += regions.sum(present.sum(axis=-1, dtype=np.float64))
-    return sums, weights
+    return dataclasses.replace(
+        result,
+        scores=result.scores.drop_sel(source="climatology", metric=metrics),
+        scorecard=result.scorecard.drop_sel(against="climatology", metric=metrics),
+    )
 
 
-def _account(pairing: Pairing, sample: Sample | None) -> dict[str, str | int]:
+def _account(pairing: Pairing, climatology: Climatology | None) -> dict[str, Any]:
     """What was scored and how, logged where a user might not expect it."""
     starts = pairing.starts[pairing.cases.any(axis=1)]
     left_out = int((~pairing.cases).sum())
-    grid, truth_grid = Grid.of(pairing.forecast), Grid.of(pairing.truth)
-    account: dict[str, str | int] = {
+    account = {
+        "format_version": 1,
         "first_start": f"{starts[0]:%Y-%m-%dT%H:%M}",
         "last_start": f"{starts[-1]:%Y-%m-%dT%H:%M}",
         "cases_scored": int(pairing.cases.sum()),
         "cases_left_out": left_out,
-        "grid": str(grid),
-        "climatology": str(sample or "left out: the truth has no other dates for it"),
+        "grid": str(pairing.grid),
+        "climatology": str(climatology or "left out: there are no other dates for it"),
     }
     if left_out:
         logger.warning(
@@ -217,12 +242,14 @@ def _account(pairing: Pairing, sample: Sample | None) -> dict[str, str | int]:
             left_out,
             pairing.cases.size,
         )
-    if not grid.matches(truth_grid):
-        account["truth_regridded_from"] = str(truth_grid)
-        logger.info("The truth is regridded from %s to %s.", truth_grid, grid)
-    if members := pairing.forecast.sizes.get("number"):
-        account["ensemble_mean_of"] = members
-        logger.info(
-            "RMSE, bias and ACC are of the ensemble mean of %d members.", members
-        )
+    if not pairing.has_persistence:
+        logger.info("Persistence is left out: the truth has none of the start times.")
+    grids = {
+        k: Grid.of(x) for k, x in {**pairing.forecasts, "truth": pairing.truth}.items()
+    }
+    if others := [
+        f"{k} from {x}" for k, x in grids.items() if not x.matches(pairing.grid)
+    ]:
+        account["regridded"] = ", ".join(others)
+        logger.info("Regridded to %s: %s.", pairing.grid, account["regridded"])
     return account

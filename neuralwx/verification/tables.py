@@ -1,7 +1,7 @@
 """Scores as tables: for spreadsheets, for NetCDF and for the terminal."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -9,92 +9,97 @@ import pandas as pd
 import xarray as xr
 
 from neuralwx.verification.channels import headline_channels
-from neuralwx.verification.pairing import LEAD
+from neuralwx.verification.display import format_value, headline_leads, lead_hours
+from neuralwx.verification.metrics import is_defined
+from neuralwx.verification.reading import LEAD
 
 COLUMNS = ["source", "metric", "variable", "level", "region", "lead_hours", "value"]
 
-_HEADLINE_HOURS = (24, 72, 120, 240)
 # Spreadsheets run a cell that starts with one of these as a formula.
 _FORMULA = re.compile(r"^(?=\s*[=+\-@]|[\t\r\n])")
 _NOT_IN_NETCDF_NAMES = re.compile(r"^\W|[/\x00-\x1f\x7f]|\s$")
 
 
-def lead_hours(data: xr.Dataset | xr.DataArray) -> np.ndarray:
-    return data[LEAD].values / np.timedelta64(1, "h")
-
-
-def headline_leads(scores: xr.Dataset) -> list[int]:
-    """Indices of up to five leads: the first, round numbers of days, and the last."""
-    hours = lead_hours(scores)
-    usual = np.flatnonzero(np.isin(hours, _HEADLINE_HOURS)).tolist()
-    return sorted({int(np.argmax(hours > 0)), *usual[:3], len(hours) - 1})
-
-
-def format_value(value: float) -> str:
-    """Three significant digits, or the nearest whole number from 100 to a million."""
-    return f"{value:.0f}" if 99.95 <= abs(value) < 1e6 else f"{value:#.3g}"
+def metrics_in(field: xr.DataArray) -> list[str]:
+    """Those of the metric axis that apply to this variable."""
+    metrics = field["metric"].values.tolist()
+    return [x for x in metrics if x in field.attrs.get("metrics", x).split()]
 
 
 def to_frame(scores: xr.Dataset) -> pd.DataFrame:
-    """A row for each score, with `COLUMNS`. Surface variables have a NaN level."""
-    hourly = scores.assign_coords({LEAD: lead_hours(scores)}).rename(
-        {LEAD: "lead_hours"}
-    )
-    frames = [
-        field.to_series().rename("value").reset_index().assign(variable=name)
-        for name, field in hourly.items()
-    ]
-    frame = pd.concat(frames, ignore_index=True).reindex(columns=COLUMNS)
-    return frame[list(map(is_defined, frame["source"], frame["metric"]))]
+    """A row for each score that is defined, with `COLUMNS`.
 
-
-def is_defined(source: str, metric: str) -> bool:
-    """A climatology has no anomalies to correlate, and a baseline has no spread."""
-    if metric == "spread_skill":
-        return source == "forecast"
-    return (source, metric) != ("climatology", "acc")
+    Surface variables have a NaN level.
+    """
+    members = scores["members"].to_series().to_dict()
+    hourly = scores.assign_coords({LEAD: lead_hours(scores)})
+    frames = []
+    for name, field in hourly.rename({LEAD: "lead_hours"}).items():
+        field = field.sel(metric=metrics_in(field))
+        field = field.transpose("source", "metric", "region", ...)
+        labels = pd.MultiIndex.from_product([field[x].values for x in field.dims[:3]])
+        defined = [is_defined(y, x, members[x], z) for x, y, z in labels]
+        rows = field.to_series()[np.repeat(defined, field.size // len(labels))]
+        frames.append(rows.rename("value").reset_index().assign(variable=name))
+    return pd.concat(frames, ignore_index=True).reindex(columns=COLUMNS)
 
 
 def write_csv(path: Path, scores: xr.Dataset) -> None:
+    def as_text(name: str) -> str:
+        return _FORMULA.sub("'", name)
+
+    formats = dict.fromkeys(["source", "variable", "region"], as_text) | {
+        "level": lambda level: "" if pd.isna(level) else f"{level:g}",
+        "lead_hours": "{:.10g}".format,
+    }
     frame = to_frame(scores)
-    frame.assign(
-        variable=frame["variable"].map(lambda name: _FORMULA.sub("'", name)),
-        level=frame["level"].map(lambda level: "" if pd.isna(level) else f"{level:g}"),
-        lead_hours=frame["lead_hours"].map("{:.10g}".format),
-    ).to_csv(path, index=False, na_rep="nan")
+    for column, form in formats.items():
+        codes, labels = pd.factorize(frame[column], use_na_sentinel=False)
+        frame[column] = labels.map(form).take(codes)
+    frame.to_csv(path, index=False, na_rep="nan")
 
 
-def write_netcdf(path: Path, scores: xr.Dataset) -> None:
-    """Writes the scores. A name that NetCDF forbids moves to `long_name`."""
-    for name in list(map(str, scores.data_vars)):
+def write_netcdf(
+    path: Path, scores: xr.Dataset, groups: Mapping[str, xr.Dataset]
+) -> None:
+    """The scores at the root, and each of `groups` that is not empty under its name."""
+    _with_legal_names(scores).to_netcdf(path, engine="netcdf4")
+    for name, data in groups.items():
+        if data and all(data.sizes.values()):
+            _with_legal_names(data).to_netcdf(path, "a", group=name, engine="netcdf4")
+
+
+def _with_legal_names(data: xr.Dataset) -> xr.Dataset:
+    """A name that NetCDF forbids moves to `long_name`."""
+    for name in list(map(str, data.data_vars)):
         if (legal := _NOT_IN_NETCDF_NAMES.sub("_", name)) != name:
-            while legal in scores:
+            while legal in data:
                 legal += "_"
-            renamed = scores[name].assign_attrs(long_name=name)
-            scores = scores.drop_vars(name).assign({legal: renamed})
-    scores.to_netcdf(path, engine="netcdf4")
+            renamed = data[name].assign_attrs(long_name=name)
+            data = data.drop_vars(name).assign({legal: renamed})
+    return data
 
 
 def summary(scores: xr.Dataset) -> str:
     """The headline channels at a few leads, as text: RMSE, or an ensemble's CRPS."""
     brief = scores.sel(region="global").isel({LEAD: headline_leads(scores)})
-    metric = "crps" if "crps" in scores["metric"] else "rmse"
+    metric = "crps" if "crps" in scores.indexes["metric"] else "rmse"
+    sources = scores["source"].values.tolist()
+    width = max(len(name) for name in [*sources, "  spread/skill"]) + 2
 
     def row(label: str, cells: Iterable[str]) -> str:
-        return f"{label:<14}" + "".join(f"{cell:>10}" for cell in cells)
+        return f"{label:<{width}}" + "".join(f"{cell:>10}" for cell in cells)
 
     lines = [row(f"Global {metric.upper()}", (f"{x:g} h" for x in lead_hours(brief)))]
-    for channel in headline_channels(scores):
+    for channel in headline_channels(brief.sel(metric=metric)):
         field = channel.of(brief)
-        lines.append(
-            f"{channel.title} ({field.units})" if field.attrs else channel.title
-        )
-        rows = dict(
-            zip(field["source"].values, field.sel(metric=metric).values, strict=True)
-        )
-        if metric == "crps":
-            rows["spread/skill"] = field.sel(
-                source="forecast", metric="spread_skill"
-            ).values
-        lines += [row(f"  {name}", map(format_value, x)) for name, x in rows.items()]
+        units = field.attrs.get("units")
+        lines.append(f"{channel.title} ({units})" if units else channel.title)
+        for source, members in zip(sources, scores["members"].values, strict=True):
+            own = field.sel(source=source)
+            values = own.sel(metric=metric).values
+            lines.append(row(f"  {source}", map(format_value, values)))
+            if members > 1:
+                ratios = own.sel(metric="spread_skill").values
+                lines.append(row("    spread/skill", map(format_value, ratios)))
     return "\n".join(lines)

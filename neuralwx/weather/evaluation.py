@@ -21,7 +21,7 @@ from neuralwx.storage import address
 from neuralwx.training.history import read_history
 from neuralwx.training.run_folder import REPORT, RunFolder
 from neuralwx.verification.report import write_report
-from neuralwx.verification.scores import score
+from neuralwx.verification.scores import verify
 from neuralwx.verification.tables import summary
 from neuralwx.weather.selection import Split
 
@@ -124,15 +124,13 @@ def report(
     period = train.period if held_out.data is train.data else None
 
     def write() -> None:
-        scores = score(forecast, held_out.data, climatology_period=period)
+        verification = verify(forecast, held_out.data, climatology_period=period)
         write_report(
             folder.path / REPORT,
-            scores,
-            forecast,
-            held_out.data,
+            verification,
             title=Path(address(folder.path)).name,
             history=read_history(folder.path),
         )
-        logger.info(f"{summary(scores)}\nWrote {folder.path / REPORT}")
+        logger.info(f"{summary(verification.scores)}\nWrote {folder.path / REPORT}")
 
     folder.act(write)

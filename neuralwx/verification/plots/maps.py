@@ -14,8 +14,9 @@ from matplotlib.figure import Figure
 from neuralwx.data.coordinates import is_global
 from neuralwx.errors import UserError
 from neuralwx.geometry.grids import latitude_edges
+from neuralwx.verification.display import display_units
 from neuralwx.verification.plots.coastlines import coastlines
-from neuralwx.verification.plots.style import WIDTH, display_units, label
+from neuralwx.verification.plots.style import WIDTH, label
 
 # Bands of colour read like contours; an odd number leaves a neutral one about zero.
 _BANDS = 17

@@ -1,10 +1,7 @@
-"""What the plots share: sizes, colours, units and rows of panels."""
+"""What the plots share: sizes, colours, labels and rows of panels."""
 
-import re
 from typing import Any
 
-import numpy as np
-import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -12,31 +9,19 @@ from matplotlib.figure import Figure
 WIDTH = 12.0
 # Okabe and Ito's colours, which stay apart in all common kinds of colour blindness.
 BLUE, ORANGE, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#666666"
-PINK, YELLOW, SKY = "#cc79a7", "#e69f00", "#56b4e9"
-
-_SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
-
-
-def in_display_units(field: xr.DataArray) -> tuple[xr.DataArray, str]:
-    """A field and its units for people to read: 4e-5 `s**-1` becomes 4 and 10⁻⁵ s⁻¹."""
-    factor, units = display_units(field.values, field.attrs.get("units", ""))
-    return field * factor, units
+_FORECAST_COLOURS = (BLUE, GREEN, "#cc79a7", "#e69f00", "#56b4e9")
+_FIXED_STYLES: dict[str, dict[str, Any]] = {
+    "persistence": {"color": ORANGE, "linewidth": 1.3, "linestyle": "--"},
+    "climatology": {"color": GREY, "linewidth": 1.3, "linestyle": ":"},
+    "truth": {"color": "black", "linewidth": 1.3},
+}
 
 
-def display_units(values: np.ndarray, units: str) -> tuple[float, str]:
-    """The factor that makes the values easy to read, and their units after it."""
-    units = re.sub(
-        r"(?<=[A-Za-z])(?:\*\*|\^)?(-?\d)\b",
-        lambda power: power[1].translate(_SUPERSCRIPTS),
-        str(units),
-    )
-    largest = np.abs(values[np.isfinite(values)]).max(initial=0)
-    if not 1e-30 < largest < 0.1:
-        return 1.0, units
-    if units == "m":
-        return 1e3, "mm"
-    exponent = int(np.floor(np.log10(largest)))
-    return 10.0**-exponent, f"10{str(exponent).translate(_SUPERSCRIPTS)} {units}"
+def line_style(source: str, position: int) -> dict[str, Any]:
+    """A forecast's colour follows its position among the sources."""
+    colour = _FORECAST_COLOURS[position % len(_FORECAST_COLOURS)]
+    own = {"color": colour, "linewidth": 2.0, "zorder": 2 + 1 / (1 + position)}
+    return {"label": source, **_FIXED_STYLES.get(source, own)}
 
 
 def row_of_panels(count: int) -> tuple[Figure, list[Axes]]:
