@@ -79,9 +79,19 @@ def train(run, stages=None, *, model=None, devices=1, held_out=None, **options):
     return fit_in(RunFolder(run, {}), *arguments, **options)
 
 
+class Swatch:
+    """Draws the first held-out point's error, as a shade of grey."""
+
+    def sample(self, model, batch, keys):
+        return objective(model, batch, keys)[0]
+
+    def draw(self, sample):
+        return {"error": np.full((2, 4, 3), min(10 * sample, 255), np.uint8)}
+
+
 def evaluation(held_out=None):
     examples = Examples(Points(3), held_out or Points(5))
-    return Evaluation(objective, examples, Examples(Points(3), Points(7)))
+    return Evaluation(objective, examples, Examples(Points(3), Points(7)), Swatch())
 
 
 def fit_in(folder, stages, model, devices, held_out, **options):

@@ -2,6 +2,7 @@
 
 import codecs
 import dataclasses
+import math
 import zlib
 from pathlib import Path
 
@@ -171,13 +172,13 @@ class Pages:
 
     def __init__(self, tokens: Tokens, context: int, most: int | None = None):
         self._windows = Windows(tokens, context, stride=context)
-        count = -(-(len(tokens) - 1) // context)
-        kept = min(count, -(-most // context)) if most else count
+        count = math.ceil((len(tokens) - 1) / context)
+        kept = min(count, math.ceil(most / context)) if most else count
         self._chosen = np.arange(kept) * count // kept
         self._shape = max(_PAGE_TOKENS // context, 1), context + 1
 
     def __len__(self) -> int:
-        return -(-len(self._chosen) // self._shape[0])
+        return math.ceil(len(self._chosen) / self._shape[0])
 
     def __getitem__(self, index: int) -> Int[np.ndarray, "window token"]:
         page = np.full(self._shape, PADDING, np.int32)

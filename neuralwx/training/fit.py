@@ -12,7 +12,6 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
-from tqdm.contrib.logging import logging_redirect_tqdm
 
 from neuralwx.errors import UserError
 from neuralwx.metrics import summarize
@@ -24,7 +23,12 @@ from neuralwx.training.checkpoints import Arrays, partly_filled
 from neuralwx.training.estimates import estimates_table
 from neuralwx.training.evaluation import Evaluator
 from neuralwx.training.keeper import Keeper
-from neuralwx.training.monitoring import Profiler, Stopwatch, peak_memory_bytes
+from neuralwx.training.monitoring import (
+    Profiler,
+    Stopwatch,
+    logging_above_bars,
+    peak_memory_bytes,
+)
 from neuralwx.training.options import TrainingOptions
 from neuralwx.training.order import shuffled
 from neuralwx.training.recovery import FaultDetector
@@ -111,7 +115,7 @@ class _Trainer:
         self.must_stop = stack.enter_context(catching_sigterm())
         self.keeper = Keeper(folder, options)
         stack.callback(self.keeper.close)
-        self.tracking = Tracking(folder, options)
+        self.tracking = Tracking(folder, options, self.boundaries[-1])
         stack.callback(self.tracking.close)
         first = options.profile_start * is_leader()
         self.profiler = Profiler(
@@ -119,10 +123,9 @@ class _Trainer:
             range(first, first and first + options.profile_steps),
         )
         stack.callback(self.profiler.close)
-        stack.enter_context(logging_redirect_tqdm(_loggers_with_handlers()))
+        stack.enter_context(logging_above_bars())
         self.stopwatch = Stopwatch()
         self.step = self.stage = 0
-        self.kept_gradients: Weights = {}
         self.lacks_score = False  # Of the checkpoint that it resumed from.
 
     def train(self, optimizer_state: Arrays) -> TrainState:
@@ -258,10 +261,9 @@ class _Trainer:
                     self.step - self.boundaries[self.stage],
                     self.keeper.restarts.total,
                 )
-                inputs = self.skeleton, batch.arrays, clock
-                if self.tracks(self.options.histograms_every, self.step + 1):
-                    self.keep_gradients(inputs)
-                self.state, result = self.updates[self.stage](self.state, *inputs)
+                inputs = self.state, self.skeleton, batch.arrays, clock
+                self.tracking.before(self.step + 1, self.gradients[self.stage], inputs)
+                self.state, result = self.updates[self.stage](*inputs)
                 batch.read_on()
                 self.step += 1
                 self.bar.update()
@@ -303,10 +305,10 @@ class _Trainer:
             row = {**numbers, "stage": self.stage, **costs}
             self.keeper.log(self.step, "train", row)
             self.tracking.write(self.step, "scalar", "train", row)
-        if self.tracks(options.histograms_every, self.step):
-            self.track_histograms()
-        if self.tracks(options.images_every, self.step):
-            self.track_images()
+        self.tracking.histograms(self.step, self.state.weights)
+        if illustrator := self.evaluation and self.evaluation.illustrator:
+            sample = functools.partial(self.evaluate.sample, self.state.ema)
+            self.tracking.images(self.step, sample, illustrator.draw)
         intervals = options.checkpoint_every, options.lookback_steps, options.eval_every
         if any(map(self.due, intervals)):
             self.save()
@@ -340,29 +342,6 @@ class _Trainer:
             self.tracking.write(self.step, "scalar", split, row)
         self.keeper.set_score(self.step, numbers["loss"])
 
-    def tracks(self, interval: int, step: int) -> bool:
-        """At multiples of `interval`, and at the end of a run that is at least as long."""
-        return (self.options.is_tracked and 0 < interval <= step) and (
-            step % interval == 0 or step == self.boundaries[-1]
-        )
-
-    def keep_gradients(self, inputs: tuple[Any, ...]) -> None:
-        with self.tracking.surviving("Computing gradients for histograms"):
-            self.kept_gradients = fetch(self.gradients[self.stage](self.state, *inputs))
-
-    def track_histograms(self) -> None:
-        gradients, self.kept_gradients = self.kept_gradients, {}
-        self.tracking.write(self.step, "histogram", "gradients", gradients)
-        self.tracking.write(
-            self.step, "histogram", "weights", fetch(self.state.weights)
-        )
-
-    def track_images(self) -> None:
-        if illustrator := self.evaluation and self.evaluation.illustrator:
-            with self.tracking.surviving("Making images"):
-                sample = self.evaluate.sample(self.state.ema)
-                self.tracking.draw(self.step, lambda: illustrator.draw(sample))
-
     def save(self) -> None:
         progress = {
             "stage": self.stage,
@@ -392,8 +371,3 @@ class _Trainer:
 
     def placed(self, tree: Any) -> Any:
         return place(tree, shardings_of(tree, self.mesh))
-
-
-def _loggers_with_handlers() -> list[logging.Logger]:
-    package = logging.getLogger("neuralwx")
-    return [package] if package.handlers else []

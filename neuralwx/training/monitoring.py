@@ -1,6 +1,7 @@
-"""Timing, memory and profiler traces."""
+"""Progress, timing, memory and profiler traces."""
 
 import contextlib
+import logging
 import resource
 import sys
 import time
@@ -8,6 +9,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+
+def logging_above_bars() -> contextlib.AbstractContextManager[None]:
+    package = logging.getLogger("neuralwx")
+    return logging_redirect_tqdm([package] if package.handlers else [])
 
 
 def peak_memory_bytes() -> int:

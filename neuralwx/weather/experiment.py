@@ -33,6 +33,7 @@ from neuralwx.weather.evaluation import (
     report,
     scored_channels,
 )
+from neuralwx.weather.maps import Maps
 from neuralwx.weather.objectives import create_objective, terms_of
 from neuralwx.weather.scores import Scores
 from neuralwx.weather.selection import DataOptions, open_splits, window_starts
@@ -137,9 +138,11 @@ def plan_run(config: ConfigDict, folder: RunFolder, mesh: Mesh) -> Plan:
         for count in (config.eval_starts, config.final_eval_starts)
     )
     members = config.eval_members or config.members
+    channels = scored_channels(task)
     scoring = create_objective(
-        task, config.loss, weights, members, Scores(task, scored_channels(task), steps)
+        task, config.loss, weights, members, Scores(task, channels, steps)
     )
+    maps = Maps(task, channels, steps[-1])
 
     def write_report(model: Forecaster) -> None:
         starts = periods[1].without_holes(final[1].starts)
@@ -151,7 +154,7 @@ def plan_run(config: ConfigDict, folder: RunFolder, mesh: Mesh) -> Plan:
         blueprint,
         model,
         stages,
-        Evaluation(scoring, Examples(*periodic), Examples(*final)),
+        Evaluation(scoring, Examples(*periodic), Examples(*final), maps),
         options,
         optimizer_state,
         blueprint.to_files() | {DATA: times.encode()},

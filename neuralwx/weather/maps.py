@@ -38,7 +38,7 @@ class Maps:
         lead, images = format_duration(self.steps * self.task.step), {}
         for channel, *pair in zip(self.channels, *sample, strict=True):
             forecast, truth = (
-                self.task.to_dataset(np.float32(x[None]), (), [channel])[
+                self.task.to_dataset(x[None].astype(float), (), [channel])[
                     channel.variable
                 ].squeeze()
                 for x in pair

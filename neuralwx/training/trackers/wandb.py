@@ -29,7 +29,9 @@ class WeightsAndBiases:
         self._converters: dict[Kind, Any] = {
             "scalar": float,
             "image": wandb.Image,
-            "histogram": lambda x: wandb.Histogram(np.asarray(x, float), num_bins=BINS),
+            "histogram": lambda x: wandb.Histogram(
+                np_histogram=np.histogram(np.asarray(x, float), BINS)
+            ),
         }
         self._file = folder.path / WANDB_STATE
         state = json.loads(self._file.read_bytes()) if self._file.exists() else {}
