@@ -12,7 +12,6 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
-from tqdm.contrib.logging import logging_redirect_tqdm
 
 from neuralwx.errors import UserError
 from neuralwx.metrics import summarize
@@ -24,7 +23,12 @@ from neuralwx.training.checkpoints import Arrays, partly_filled
 from neuralwx.training.estimates import estimates_table
 from neuralwx.training.evaluation import Evaluator
 from neuralwx.training.keeper import Keeper
-from neuralwx.training.monitoring import Profiler, Stopwatch, peak_memory_bytes
+from neuralwx.training.monitoring import (
+    Profiler,
+    Stopwatch,
+    logging_above_bars,
+    peak_memory_bytes,
+)
 from neuralwx.training.options import TrainingOptions
 from neuralwx.training.order import shuffled
 from neuralwx.training.recovery import FaultDetector
@@ -39,7 +43,8 @@ from neuralwx.training.state import (
     weights_of,
 )
 from neuralwx.training.stopping import Terminated, catching_sigterm
-from neuralwx.training.update import Clock, compile_update
+from neuralwx.training.trackers.tracking import Tracking
+from neuralwx.training.update import Clock, compile_gradients, compile_update
 
 logger = logging.getLogger(__name__)
 
@@ -99,10 +104,9 @@ class _Trainer:
         self.trainable = [
             frozenset(weights_of(model, stage.trainable)) for stage in stages
         ]
-        self.updates = [
-            compile_update(stage, names, mesh, options)
-            for stage, names in zip(stages, self.trainable, strict=True)
-        ]
+        pairs = list(zip(stages, self.trainable, strict=True))
+        self.updates = [compile_update(*pair, mesh, options) for pair in pairs]
+        self.gradients = [compile_gradients(*pair, mesh, options) for pair in pairs]
         self.skeleton = self.placed(Skeleton.of(model))
         if evaluation:
             self.evaluate = Evaluator(
@@ -111,13 +115,15 @@ class _Trainer:
         self.must_stop = stack.enter_context(catching_sigterm())
         self.keeper = Keeper(folder, options)
         stack.callback(self.keeper.close)
+        self.tracking = Tracking(folder, options, self.boundaries[-1])
+        stack.callback(self.tracking.close)
         first = options.profile_start * is_leader()
         self.profiler = Profiler(
             address(self.run / PROFILE),
             range(first, first and first + options.profile_steps),
         )
         stack.callback(self.profiler.close)
-        stack.enter_context(logging_redirect_tqdm(_loggers_with_handlers()))
+        stack.enter_context(logging_above_bars())
         self.stopwatch = Stopwatch()
         self.step = self.stage = 0
         self.lacks_score = False  # Of the checkpoint that it resumed from.
@@ -126,6 +132,7 @@ class _Trainer:
         while True:
             if not self.resume():
                 self.begin(optimizer_state)
+            self.tracking.go_to(self.step)
             try:
                 with tqdm(
                     total=self.boundaries[-1],
@@ -216,6 +223,8 @@ class _Trainer:
             options.eval_every,
             options.checkpoint_every,
             options.lookback_steps,
+            options.images_every,
+            options.histograms_every,
         )
         with contextlib.closing(batches):
             while self.step < end:
@@ -252,17 +261,17 @@ class _Trainer:
                     self.step - self.boundaries[self.stage],
                     self.keeper.restarts.total,
                 )
-                self.state, (numbers, metrics) = self.updates[self.stage](
-                    self.state, self.skeleton, batch.arrays, clock
-                )
+                inputs = self.state, self.skeleton, batch.arrays, clock
+                self.tracking.before(self.step + 1, self.gradients[self.stage], inputs)
+                self.state, result = self.updates[self.stage](*inputs)
                 batch.read_on()
                 self.step += 1
                 self.bar.update()
                 # The host stays one update ahead. Each more would hold a batch, and delay
                 # a run that is told to stop.
                 jax.block_until_ready(results[-1:])
-                results.append(numbers)
-            return self.check(results)[-1] | summarize(jax.device_get(metrics))
+                results.append(result)
+            return self.check(results)[-1]
 
     def stop_if_asked(self, unchecked: Sequence[Any] = ()) -> None:
         if self.must_stop():
@@ -279,11 +288,13 @@ class _Trainer:
 
     def check(self, results: Sequence[Any]) -> list[dict[str, float]]:
         """The numbers of the latest updates, unless one of them was a fault."""
-        results = jax.tree.map(float, jax.device_get(results))
-        for step, numbers in enumerate(results, self.step + 1 - len(results)):
+        rows, first = [], self.step + 1 - len(results)
+        for step, (numbers, metrics) in enumerate(jax.device_get(results), first):
+            numbers = jax.tree.map(float, numbers)
+            rows.append(numbers | summarize(metrics))
             if cause := self.detector.check(numbers):
                 raise _Fault(step, cause)
-        return list(results)
+        return rows
 
     def record(self, numbers: dict[str, float]) -> None:
         """Logs, saves and evaluates, as each is due. An evaluation is long, and may fail."""
@@ -291,9 +302,13 @@ class _Trainer:
         self.bar.set_postfix(loss=f"{numbers['loss']:.4g}", refresh=False)
         if self.due(options.log_every):
             costs = {**self.stopwatch.read(), "peak_memory_bytes": peak_memory_bytes()}
-            self.keeper.log(
-                self.step, "train", {**numbers, "stage": self.stage, **costs}
-            )
+            row = {**numbers, "stage": self.stage, **costs}
+            self.keeper.log(self.step, "train", row)
+            self.tracking.write(self.step, "scalar", "train", row)
+        self.tracking.histograms(self.step, self.state.weights)
+        if illustrator := self.evaluation and self.evaluation.illustrator:
+            sample = functools.partial(self.evaluate.sample, self.state.ema)
+            self.tracking.images(self.step, sample, illustrator.draw)
         intervals = options.checkpoint_every, options.lookback_steps, options.eval_every
         if any(map(self.due, intervals)):
             self.save()
@@ -306,7 +321,7 @@ class _Trainer:
             return
         is_last = self.step == self.boundaries[-1]
         examples = self.evaluation.final if is_last else self.evaluation.periodic
-        losses = {}
+        rows = {}
         for split, weights, source in (
             ("eval_train", self.state.weights, examples.train),
             ("eval", self.state.weights, examples.held_out),
@@ -314,15 +329,17 @@ class _Trainer:
         ):
             start = time.perf_counter()
             numbers = self.evaluate(weights, source)
-            costs = {"seconds": time.perf_counter() - start}
-            self.keeper.log(self.step, split, numbers | costs)
-            losses[split] = numbers["loss"]
+            rows[split] = numbers | {"seconds": time.perf_counter() - start}
+            self.keeper.log(self.step, split, rows[split])
         logger.info(
             f"Step {self.step}: "
-            + ", ".join(f"{split} loss {x:.4g}" for split, x in losses.items())
+            + ", ".join(f"{split} loss {x['loss']:.4g}" for split, x in rows.items())
         )
         if is_last:  # Scores can be compared only on the same examples.
             numbers = self.evaluate(self.state.ema, self.evaluation.periodic.held_out)
+        # Only now, since an evaluation that is cut short is made again.
+        for split, row in rows.items():
+            self.tracking.write(self.step, "scalar", split, row)
         self.keeper.set_score(self.step, numbers["loss"])
 
     def save(self) -> None:
@@ -354,8 +371,3 @@ class _Trainer:
 
     def placed(self, tree: Any) -> Any:
         return place(tree, shardings_of(tree, self.mesh))
-
-
-def _loggers_with_handlers() -> list[logging.Logger]:
-    package = logging.getLogger("neuralwx")
-    return [package] if package.handlers else []
