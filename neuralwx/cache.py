@@ -1,6 +1,9 @@
 """Where results that can be made again are kept between runs."""
 
+import contextlib
 import os
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import platformdirs
@@ -20,3 +23,15 @@ def cache_directory() -> Path:
             "set NEURALWX_CACHE to a folder that you can write."
         ) from error
     return folder
+
+
+@contextlib.contextmanager
+def storing(path: Path) -> Iterator[Path]:
+    """A file to write, which then becomes `path`. Of several writers, the last wins."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(".partial", ".", path.parent) as folder:
+        draft = Path(folder, path.name)
+        yield draft
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)

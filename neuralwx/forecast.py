@@ -1,6 +1,8 @@
 """Forecasts from a run or from published weights.
 
 python -m neuralwx.forecast --model=RUN --data=PATHS --lead=5d --out=OUT.zarr
+
+The same command again resumes a forecast that was stopped.
 """
 
 import logging
@@ -13,7 +15,7 @@ FLAGS = flags.FlagValues()
 _MODEL = flags.DEFINE_string(
     "model",
     None,
-    "A run's folder, or a published weight file.",
+    "A run's folder, a published weight file, or a name such as gencast-mini.",
     flag_values=FLAGS,
     required=True,
 )
@@ -62,6 +64,12 @@ _MEMBERS = flags.DEFINE_integer(
 _SEED = flags.DEFINE_integer(
     "seed", 0, "Seeds a stochastic model's noise.", flag_values=FLAGS
 )
+flags.DEFINE_string(
+    "variables", None, "Those to write, with commas between; all if unset.", FLAGS
+)
+flags.DEFINE_string(
+    "levels", None, "Those to write, in hPa, such as 500,850; all if unset.", FLAGS
+)
 flags.DEFINE_bool(
     "follow_forcings", False, "Read sea temperature and ice at every step.", FLAGS
 )
@@ -72,12 +80,15 @@ flags.DEFINE_bool(
 _OUT = flags.DEFINE_string(
     "out",
     None,
-    "The .zarr store or .nc file to write.",
+    "The .zarr store, .nc file or .grib2 file to write.",
     flag_values=FLAGS,
     required=True,
 )
 _OVERWRITE = flags.DEFINE_bool(
-    "overwrite", False, "Replace the output if it exists.", flag_values=FLAGS
+    "overwrite",
+    False,
+    "Replace the output, or another forecast's unfinished one.",
+    flag_values=FLAGS,
 )
 _X = flags.DEFINE_integer(
     "mesh.x", 1, "Split each member over longitude.", flag_values=FLAGS
@@ -101,15 +112,19 @@ def main() -> None:
 
 
 def _forecast() -> None:
+    import jax
+
     from neuralwx.data.names import parse_rename
     from neuralwx.data.opening import open_global
-    from neuralwx.data.saving import check_output, save_dataset
+    from neuralwx.inference.drafts import check_forecast_output
     from neuralwx.inference.loading import load
     from neuralwx.parallel.compilation import cache_compilations
     from neuralwx.parallel.hosts import on_leader
 
-    on_leader(lambda: check_output(_OUT.value, _OVERWRITE.value))
+    on_leader(lambda: check_forecast_output(_OUT.value, _OVERWRITE.value))
     cache_compilations()
+    # Building a model runs dozens of small programs, which take seconds together.
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     model = load(
         _MODEL.value,
         stats=_STATS.value,
@@ -122,15 +137,18 @@ def _forecast() -> None:
         lead=_LEAD.value,
         members=_MEMBERS.value,
         seed=_SEED.value,
+        variables=FLAGS.variables,
+        levels=FLAGS.levels,
+        out=_OUT.value,
+        overwrite=_OVERWRITE.value,
         follow_forcings=FLAGS.follow_forcings,
         surface_pressure=FLAGS.surface_pressure,
         fix_mean_pressure=FLAGS.fix_mean_pressure,
         x=_X.value,
         y=_Y.value,
-        leader_only=True,
     )
-    on_leader(lambda: save_dataset(forecast, _OUT.value, overwrite=_OVERWRITE.value))
-    logging.getLogger("neuralwx").info(f"Wrote {_OUT.value}")
+    but = ", with members that blew up" if "failures" in forecast.attrs else ""
+    logging.getLogger("neuralwx").info(f"Wrote {_OUT.value}{but}")
 
 
 def run() -> None:

@@ -3,8 +3,8 @@
 import functools
 
 import numpy as np
+import scipy  # Its parts are imported on first use.
 from jaxtyping import Float
-from scipy.spatial import KDTree
 
 from neuralwx.data.channels import Channel
 from neuralwx.data.task import Task
@@ -62,4 +62,4 @@ def _fill_from_nearest(grid: Grid, field: np.ndarray) -> None:
 @functools.lru_cache(maxsize=4)
 def _nearest(grid: Grid, mask: bytes) -> np.ndarray:
     missing, positions = np.frombuffer(mask, bool), Nodes.of_grid(grid).positions
-    return KDTree(positions[~missing]).query(positions[missing])[1]
+    return scipy.spatial.KDTree(positions[~missing]).query(positions[missing])[1]

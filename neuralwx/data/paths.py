@@ -13,6 +13,7 @@ from neuralwx.data import stores
 from neuralwx.errors import UserError
 
 _PATIENCE_SECONDS = 8
+_DRAFTS = {"prepare": "preparing", "forecast": "forecasting"}
 _SIGNATURES = {b"CDF": "classic", b"\x89HDF": "hdf5", b"GRIB": "grib", b"PK": "zip"}
 HDF5_SUFFIXES = (".h5", ".hdf5", ".h5v")
 _GRIB_SUFFIXES = (".grib", ".grib1", ".grib2", ".grb", ".grb1", ".grb2")
@@ -41,10 +42,12 @@ def _matches(pattern: str) -> list[str]:
         if os.path.exists(pattern):
             return [pattern]
         if not glob.has_magic(pattern):
-            if draft_of(pattern).exists():
-                raise UserError(
-                    f"{pattern} is half written; run the same prepare again to finish it."
-                )
+            for command in _DRAFTS:
+                if draft_of(pattern, command).exists():
+                    raise UserError(
+                        f"{pattern} is half written; run the same {command} again to "
+                        "finish it."
+                    )
             raise UserError(f"{pattern} does not exist.")
         # Other programs leave indexes beside GRIB files.
         matches = [
@@ -124,10 +127,10 @@ def _hash(text: str) -> int:
     return int.from_bytes(hashlib.sha256(os.fsencode(text)).digest()[:8])
 
 
-def draft_of(store: str | os.PathLike) -> Path:
-    """The hidden folder in which `prepare` builds a store."""
-    store = Path(store).expanduser().resolve()
-    return store.parent / f".{store.name}.preparing"
+def draft_of(out: str | os.PathLike, command: str = "prepare") -> Path:
+    """The hidden folder in which that command builds its output."""
+    out = Path(out).expanduser().resolve()
+    return out.parent / f".{out.name}.{_DRAFTS[command]}"
 
 
 def check_reachable(url: str) -> None:

@@ -1,6 +1,11 @@
 """The public ERA5 stores that presets name, and their pressure levels in hPa."""
 
-PUBLIC_BUCKETS = ("gs://weatherbench2/", "gs://gcp-public-data-arco-era5/")
+PUBLIC_BUCKETS = (
+    "gs://weatherbench2/",
+    "gs://gcp-public-data-arco-era5/",
+    "gs://dm_graphcast/",
+    "gs://neuralgcm/",
+)
 
 _WEATHERBENCH = "gs://weatherbench2/datasets/era5/1959-2023_01_10"
 # Both at 0.25°: six-hourly on 13 levels, and hourly on 37.

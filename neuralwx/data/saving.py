@@ -4,10 +4,11 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+import tensorstore
 import xarray as xr
 
 from neuralwx.data.stores import ZARR_MARKERS
@@ -17,13 +18,15 @@ from neuralwx.errors import UserError
 _FRAME_AXES = ("time", "number", "prediction_timedelta")
 
 
-def check_output(path: str | os.PathLike, overwrite: bool) -> None:
+def check_output(
+    path: str | os.PathLike, overwrite: bool, suffixes: Sequence[str] = (".zarr", ".nc")
+) -> None:
     """Raises now what `save_dataset` would raise after the work is done."""
     if "://" in os.fspath(path):
         raise UserError(f"Cannot write to the URL {path}; give a local path.")
     path = Path(path).expanduser()
-    if path.suffix not in (".zarr", ".nc"):
-        raise UserError(f"The output {path} must end in .zarr or .nc.")
+    if path.suffix not in suffixes:
+        raise UserError(f"The output {path} must end in {' or '.join(suffixes)}.")
     if os.path.lexists(path) and not overwrite:
         raise UserError(f"{path} exists; choose another path or pass --overwrite.")
     try:
@@ -72,6 +75,16 @@ def frame_chunks(field: xr.DataArray) -> tuple[int, ...]:
     return tuple(1 if x in _FRAME_AXES else size for x, size in field.sizes.items())
 
 
+def open_to_write(array: Path) -> tensorstore.TensorStore:
+    """An array of a Zarr 2 store. Each chunk is put in place whole, even one of NaN."""
+    spec = {
+        "driver": "zarr",
+        "kvstore": {"driver": "file", "path": f"{array}/"},
+        "store_data_equal_to_fill_value": True,
+    }
+    return tensorstore.open(spec, open=True).result()
+
+
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike, *, overwrite: bool = False) -> Iterator[Path]:
     """Gives a hidden path to write, which becomes `path` if the block succeeds."""
@@ -93,7 +106,7 @@ def replacing(path: str | os.PathLike, *, overwrite: bool = False) -> Iterator[P
 def publish(draft: Path, path: str | os.PathLike, overwrite: bool) -> None:
     """Renames `draft` to `path`. What was there may be left beside the draft."""
     # Another process may have taken the path while this one was writing.
-    check_output(path, overwrite)
+    check_output(path, overwrite, [draft.suffix])
     target, aside = Path(path).expanduser().resolve(), draft.with_name("old")
     # Only a file can replace a file in one step.
     try:

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 
-import grain
 import numpy as np
 from jaxtyping import Bool, Float
 from tqdm.auto import tqdm
@@ -61,6 +60,8 @@ def compute_statistics(
             "Check data.train_period and data.step."
         )
     firsts = firsts[even_sample(len(firsts), samples)]
+    import grain  # Slow to import, and a forecast needs none of it.
+
     pairs = grain.MapDataset.source(firsts).map(
         lambda time: frames[np.array([time, time + step])]
     )

@@ -3,11 +3,12 @@
 import dataclasses
 
 import numpy as np
+import scipy  # Its parts are imported on first use, and a cached graph needs none.
 from jaxtyping import Float, Int
-from scipy.spatial import KDTree
 
 from neuralwx.geometry.grids import Grid
 from neuralwx.geometry.icosahedron import TriangleMesh
+from neuralwx.geometry.kept import kept
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,17 +55,20 @@ class Nodes:
         return [np.sort(band[column]) for column in range(x) for band in cuts]
 
 
+@kept
 def radius_edges(
     senders: Nodes, receivers: Nodes, radius: float
 ) -> Int[np.ndarray, "edge 2"]:
     """The (sender, receiver) pairs whose chord is at most `radius`."""
     trees = [
-        KDTree(nodes.positions, balanced_tree=False) for nodes in (senders, receivers)
+        scipy.spatial.KDTree(nodes.positions, balanced_tree=False)
+        for nodes in (senders, receivers)
     ]
     pairs = trees[0].sparse_distance_matrix(trees[1], radius, output_type="ndarray")
     return np.stack([pairs["i"], pairs["j"]], axis=-1)
 
 
+@kept
 def nearest_face_edges(
     mesh: TriangleMesh, receivers: Nodes
 ) -> Int[np.ndarray, "edge 2"]:
@@ -81,12 +85,13 @@ def nearest_face_edges(
     # once the offset is a fourth coordinate.
     lifted = np.column_stack([normals, np.sqrt(2 * (offsets - offsets.min()))])
     points = np.pad(receivers.positions, [(0, 0), (0, 1)])
-    _, nearest = KDTree(lifted).query(points, workers=-1)
+    _, nearest = scipy.spatial.KDTree(lifted).query(points, workers=-1)
     return np.column_stack(
         [mesh.faces[nearest].ravel(), np.arange(len(points)).repeat(3)]
     )
 
 
+@kept
 def edge_features(
     edges: Int[np.ndarray, "edge 2"], senders: Nodes, receivers: Nodes
 ) -> Float[np.ndarray, "edge 4"]:

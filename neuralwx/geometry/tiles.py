@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from neuralwx.geometry.icosahedron import TriangleMesh
+from neuralwx.geometry.kept import kept
 
 
 class Tiles(NamedTuple):
@@ -51,14 +52,20 @@ def hop_tiles(
     The number of keys is rounded up to a `multiple`.
     """
     queries = np.stack([np.resize(group, size) for group in groups])
+    keys, bits = _keys_and_bits(mesh, hops, queries, multiple)
+    return Tiles(queries, keys, np.unpackbits(bits, axis=2, count=size).view(bool))
+
+
+@kept
+def _keys_and_bits(
+    mesh: TriangleMesh, hops: int, queries: np.ndarray, multiple: int
+) -> tuple[np.ndarray, np.ndarray]:
     table, reach = _neighbour_table(mesh), 1.001 * hops * mesh.longest_edge
     reached = [_reached(mesh.vertices, table, tile, hops, reach) for tile in queries]
     longest = -(-max(len(nodes) for nodes, _ in reached) // multiple) * multiple
     keys = np.stack([np.resize(nodes, longest) for nodes, _ in reached])
-    mask = np.zeros((len(groups), longest, size), bool)
-    for rows, (nodes, bits) in zip(mask, reached, strict=True):
-        rows[: len(nodes)] = np.unpackbits(bits, axis=1, count=size)
-    return Tiles(queries, keys, mask)
+    padded = [np.pad(bits, [(0, longest - len(bits)), (0, 0)]) for _, bits in reached]
+    return keys, np.stack(padded)
 
 
 def _neighbour_table(mesh: TriangleMesh) -> Int[np.ndarray, "6 node"]:

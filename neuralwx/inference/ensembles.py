@@ -1,103 +1,245 @@
-"""Rolling out every start and member, a deviceful at a time, into one array."""
+"""Rolling out every start and member, a deviceful at a time, into an output.
 
+The devices never wait for the host, unless the output falls behind. Threads read the
+next frames and compute the next forcings, and another writes the steps before.
+"""
+
+import collections
+import dataclasses
 import itertools
 import logging
 import math
-import os
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import numpy as np
-from jaxtyping import Float, Int
+import xarray as xr
+from jaxtyping import Float
 from tqdm.auto import tqdm
 
 from neuralwx.data.channels import Channel
 from neuralwx.data.task import Task
 from neuralwx.data.times import format_duration, format_time
-from neuralwx.errors import UserError
+from neuralwx.data.writers.blank import pieces_of
 from neuralwx.inference.initial_states import InitialStates
-from neuralwx.inference.stepper import Selection, Stepper, member_keys
-from neuralwx.parallel.hosts import together
+from neuralwx.inference.outputs import Output, Progress
+from neuralwx.inference.stepper import (
+    Resumption,
+    Selection,
+    Step,
+    Stepper,
+    member_keys,
+)
+from neuralwx.parallel.hosts import on_leader, together
 
 logger = logging.getLogger(__name__)
 
+Item = TypeVar("Item")
+
 # A value this many of its variable's standard deviations from the mean is not weather.
 _BLOWN_UP = 1000.0
+_STEPS_WAITING = 2
+# The state is stored this often, and less often by a second for so many bytes of it.
+_SECONDS_BETWEEN_STATES, _STATE_BYTES_A_SECOND = 5.0, 2e7
+
+
+@dataclasses.dataclass(frozen=True)
+class Ensemble:
+    """What is to be forecast.
+
+    Attributes:
+      blank: the `blank_forecast` of the `kept` channels.
+    """
+
+    task: Task
+    initial: InitialStates
+    leads: np.ndarray
+    kept: Sequence[Channel]
+    members: int
+    seed: int
+    blank: xr.Dataset
+
+    @property
+    def trajectories(self) -> int:
+        return len(self.initial.starts) * self.members
 
 
 def run_ensemble(
-    stepper: Stepper,
-    task: Task,
-    initial: InitialStates,
-    leads: np.ndarray,
-    kept: Sequence[Channel],
-    members: int,
-    seed: int,
-    stores: bool = True,
-) -> tuple[
-    Float[np.ndarray, "start member lead channel latitude longitude"], list[str]
-]:
-    """The forecast, and a sentence for each member that blew up.
+    ensemble: Ensemble, stepper: Stepper, output: Output
+) -> dict[str, str]:
+    """Gives the attributes that the forecast has gained. Every process must call it."""
+    with ThreadPoolExecutor(1) as thread:
+        return _Rollout(ensemble, stepper, output, thread).run()
 
-    A process that only helps, and `stores` nothing, gets no channels.
-    """
-    selection = Selection(
-        np.array([task.channels.index(c) for c in kept]),
-        np.array(
-            [0 if c.variable in task.non_negative else -np.inf for c in kept], "f4"
-        ),
-    )
-    kept = kept if stores else ()
-    values = _allocate(
-        (len(initial.starts), members, len(leads), len(kept), *task.grid.shape)
-    )
-    limits, failures = _limits(task), {}
-    pairs = np.array(list(itertools.product(range(len(values)), range(members))))
-    total = len(pairs) * len(leads)
-    with tqdm(desc="Forecast", total=total, unit="step", delay=2, leave=False) as bar:
-        for own in np.split(pairs, range(stepper.size, len(pairs), stepper.size)):
-            indices, numbers = np.resize(own, (stepper.size, 2)).T
-            starts = initial.starts[indices]
-            frames, gaps = _read_frames(task, initial, starts, stepper.own)
-            forcings = zip(
-                *(initial.forcings(time, leads) for time in starts[stepper.own]),
-                strict=True,
+
+class _Rollout:
+    def __init__(
+        self,
+        ensemble: Ensemble,
+        stepper: Stepper,
+        output: Output,
+        writer: ThreadPoolExecutor,
+    ):
+        self._ensemble, self._stepper = ensemble, stepper
+        self._output, self._writer = output, writer
+        self._writes: collections.deque[Future[None]] = collections.deque()
+        self._limits = _limits(ensemble.task)
+        self._failures: dict[int, str] = {}
+        self._resumption: Resumption | None = None
+        self._state_due = math.inf
+
+    def run(self) -> dict[str, str]:
+        ensemble, size = self._ensemble, self._stepper.size
+        total, length = ensemble.trajectories, len(ensemble.leads)
+        done, steps, failures = on_leader(self._begin)
+        self._failures = dict(failures)
+        if steps:  # The leader alone has the state.
+            self._resumption = self._resumption or Resumption(steps, None)
+        if finished := done * length + steps * min(size, total - done):
+            logger.info(f"Resuming after {finished} of {total * length} steps")
+        for _, sentence in failures:
+            logger.warning(sentence)
+        firsts = range(done, total, size)
+        with tqdm(
+            desc="Forecast",
+            total=total * length,
+            initial=finished,
+            unit="step",
+            delay=2,
+            leave=False,
+        ) as bar:
+            inputs = _ahead(map(self._read, firsts), 1)
+            for first in firsts:
+                self._roll(first, inputs, bar)
+        sentences = " ".join(x for _, x in sorted(self._failures.items()))
+        attributes = {"failures": sentences} if sentences else {}
+        together(lambda: self._behind(self._output.finish, attributes).result())
+        return attributes
+
+    def _begin(self) -> Progress:
+        progress, state = self._output.begin(self._stepper.layout)
+        if state is not None:
+            self._resumption = Resumption(progress.steps, state)
+        return progress
+
+    def _places(self, first: int) -> tuple[np.ndarray, np.ndarray]:
+        """The start's position and the member of each row. Spare rows repeat the last."""
+        numbers = first + np.arange(self._stepper.size)
+        last = self._ensemble.trajectories - 1
+        return np.divmod(np.minimum(numbers, last), self._ensemble.members)
+
+    def _read(self, first: int) -> tuple[np.ndarray, list[list[int]]]:
+        """The frames of this process's rows and, of all, how many points are missing."""
+        task, initial = self._ensemble.task, self._ensemble.initial
+        starts = initial.starts[self._places(first)[0]]
+        frames, gaps = [], np.zeros((len(starts), len(task.channels)), int)
+        for row in self._stepper.own:
+            frames.append(initial.read(starts[row]))
+            needed = frames[-1][task.optional_frames :]
+            gaps[row] = np.isnan(needed).any(axis=0).sum(axis=(1, 2))
+        return np.stack(frames) if len(frames) > 1 else frames[0][None], gaps.tolist()
+
+    def _roll(self, first: int, inputs: Iterator[Any], bar: tqdm) -> None:
+        """Takes the trajectories from `first` on, one for each row, to their end."""
+        ensemble, own, frames = self._ensemble, self._stepper.own, []
+
+        def receive() -> list[list[int]]:
+            values, gaps = next(inputs)
+            frames.append(values)
+            return gaps
+
+        gaps = np.max(together(receive), axis=0)
+        positions, members = self._places(first)
+        starts = ensemble.initial.starts[positions]
+        count = min(self._stepper.size, ensemble.trajectories - first)
+        resumption, self._resumption = self._resumption, None
+        skipped = resumption.steps if resumption else 0
+        self._state_due = math.inf
+        steps = self._stepper.run(
+            frames.pop(),
+            self._forcings(starts[own], ensemble.leads[skipped:]),
+            member_keys(ensemble.seed, starts[own], members[own]),
+            Selection.of(ensemble.task, ensemble.kept),
+            resumption,
+            lambda: on_leader(self._wants_state),
+        )
+        del resumption
+        for lead, step in enumerate(steps, skipped):
+            wrong = (step.peaks > self._limits) | (step.gaps > gaps)
+            for row, channel in np.argwhere(wrong[:count]).tolist():
+                if first + row not in self._failures:
+                    self._failures[first + row] = sentence = (
+                        f"Member {members[row]} from {format_time(starts[row])} blew up in "
+                        f"{ensemble.task.channels[channel]} after "
+                        f"{format_duration(ensemble.leads[lead])}."
+                    )
+                    logger.warning(sentence)
+            together(lambda: self._queue(first, count, lead, step))  # noqa: B023
+            bar.update(count)
+
+    def _forcings(self, starts: np.ndarray, leads: np.ndarray) -> Iterator[np.ndarray]:
+        """Members of one start share theirs, and each start has a thread."""
+        distinct, rows = np.unique(starts, return_inverse=True)
+        series = [
+            _ahead(self._ensemble.initial.forcings(x, leads), 2) for x in distinct
+        ]
+        each = zip(*series, strict=True)
+        return _ahead((np.stack([now[row] for row in rows]) for now in each), 1)
+
+    def _wants_state(self) -> bool:
+        task, now = self._ensemble.task, time.monotonic()
+        is_due = now >= self._state_due
+        if is_due or self._state_due == math.inf:
+            maps = self._stepper.size * task.input_frames * len(task.channels)
+            longer = 4 * maps * math.prod(task.grid.shape) / _STATE_BYTES_A_SECOND
+            self._state_due = now + _SECONDS_BETWEEN_STATES + longer
+        return is_due and self._output.resumable
+
+    def _queue(self, first: int, count: int, lead: int, step: Step) -> None:
+        blank, output = self._ensemble.blank, self._output
+        failures = sorted(self._failures.items())
+        positions, members = (x[:count].tolist() for x in self._places(first))
+
+        def write() -> None:
+            output.write(
+                [
+                    piece
+                    for row, place in enumerate(zip(positions, members, strict=True))
+                    for piece in pieces_of(blank, (*place, lead), step.fields[row])
+                ]
             )
-            keys = member_keys(seed, starts[stepper.own], numbers[stepper.own])
-            steps = stepper.run(frames, map(np.stack, forcings), keys, selection)
-            for lead, step in enumerate(steps):
-                values[*own.T, lead] = step.fields[: len(own), : len(kept)]
-                for device, channel in np.argwhere(
-                    (step.peaks > limits) | (step.gaps > gaps)
-                ):
-                    if (member := (starts[device], numbers[device])) not in failures:
-                        failures[member] = (
-                            f"Member {member[1]} from {format_time(member[0])} blew up in "
-                            f"{task.channels[channel]} after {format_duration(leads[lead])}."
-                        )
-                        logger.warning(failures[member])
-                bar.update(len(own))
-    for position, channel in enumerate(kept):
-        if channel in task.missing:
-            values[..., position, task.missing[channel]] = np.nan
-    return values, list(failures.values())
+            if lead + 1 == len(self._ensemble.leads):
+                output.record(Progress(first + count, 0, failures), None)
+            elif step.state is not None:
+                output.record(Progress(first, lead + 1, failures), step.state)
+
+        self._behind(write)
+
+    def _behind(self, function: Callable[..., None], *arguments: Any) -> Future[None]:
+        """Calls it on the writing thread, unless a call before it has failed."""
+        previous = self._writes[-1] if self._writes else None
+
+        def call() -> None:
+            if previous:
+                previous.result()
+            function(*arguments)
+
+        self._writes.append(future := self._writer.submit(call))
+        if len(self._writes) > _STEPS_WAITING:
+            self._writes.popleft().result()
+        return future
 
 
-def _read_frames(
-    task: Task, initial: InitialStates, starts: np.ndarray, own: np.ndarray
-) -> tuple[np.ndarray, Int[np.ndarray, "member channel"]]:
-    """The frames of this process's members and, of all, how many points are missing."""
-    by_start: dict[np.datetime64, np.ndarray] = {}
-
-    def read() -> list[list[int]]:
-        by_start.update({time: initial.read(time) for time in set(starts[own])})
-        gaps = np.zeros((len(starts), len(task.channels)), int)
-        for member in own:
-            needed = by_start[starts[member]][task.optional_frames :]
-            gaps[member] = np.isnan(needed).any(axis=0).sum(axis=(1, 2))
-        return gaps.tolist()
-
-    gaps = np.max(together(read), axis=0)
-    return np.stack([by_start[time] for time in starts[own]]), gaps
+def _ahead(items: Iterator[Item], depth: int) -> Iterator[Item]:
+    """The same items, none of which is None, made on a thread before they are needed."""
+    with ThreadPoolExecutor(1) as thread:
+        tasks = (thread.submit(next, items, None) for _ in itertools.count())
+        pending = collections.deque(itertools.islice(tasks, depth))
+        while pending[0].result() is not None:
+            pending.append(next(tasks))
+            yield pending.popleft().result()  # type: ignore[misc]
 
 
 def _limits(task: Task) -> Float[np.ndarray, " channel"]:
@@ -107,16 +249,3 @@ def _limits(task: Task) -> Float[np.ndarray, " channel"]:
         limit = abs(mean) + _BLOWN_UP * (std or 1.0)
         limits[channel.variable] = max(limit, limits.get(channel.variable, 0.0))
     return np.array([limits.get(c.variable, math.inf) for c in task.channels])
-
-
-def _allocate(shape: tuple[int, ...]) -> np.ndarray:
-    size, memory = (
-        4 * math.prod(shape),
-        os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
-    )
-    if size > 0.8 * memory:
-        raise UserError(
-            f"This forecast would take {size / 1e9:.0f} GB, and the machine has "
-            f"{memory / 1e9:.0f} GB. Ask for fewer starts or members, or a shorter lead."
-        )
-    return np.empty(shape, np.float32)

@@ -1,26 +1,36 @@
 """A trained model, from an xarray dataset to an xarray forecast."""
 
+import contextlib
 import dataclasses
+import functools
+import hashlib
+import importlib.metadata
 import logging
+import os
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from neuralwx.data.channels import Channel
+from neuralwx.data.channels import Channel, by_variable
 from neuralwx.data.frames import adopt_grid
 from neuralwx.data.opening import Paths, open_dataset, open_global
-from neuralwx.data.times import count_steps, format_duration, parse_duration
+from neuralwx.data.times import format_duration
+from neuralwx.data.writers.blank import blank_forecast
 from neuralwx.errors import UserError
 from neuralwx.geometry.grids import Grid
-from neuralwx.inference.ensembles import run_ensemble
+from neuralwx.inference.choices import choose_channels, choose_devices, choose_leads
+from neuralwx.inference.drafts import FileOutput
+from neuralwx.inference.ensembles import Ensemble, run_ensemble
 from neuralwx.inference.initial_states import InitialStates
+from neuralwx.inference.outputs import MemoryOutput, Output
 from neuralwx.inference.stepper import Stepper
 from neuralwx.models.blueprint import Blueprint
 from neuralwx.models.simulator import Simulator
-from neuralwx.parallel.hosts import is_leader
-from neuralwx.parallel.mesh import create_mesh
+from neuralwx.parallel.compilation import cache_compilations
+from neuralwx.parallel.hosts import is_leader, together
 from neuralwx.training.state import with_weights
 
 logger = logging.getLogger(__name__)
@@ -32,6 +42,7 @@ class Forecaster:
     Attributes:
       blueprint: the model's class, options, task and precision.
       weights: by name.
+      provenance: where the weights came from, which each forecast has as attributes.
     """
 
     def __init__(
@@ -42,6 +53,7 @@ class Forecaster:
     ):
         self.blueprint = blueprint
         self.weights = dict(weights)
+        self.provenance: dict[str, str] = {}
         # By (surface_pressure, fix_mean_pressure).
         self._models: dict[tuple[bool, bool], Simulator] = {}
         self._steppers: dict[tuple[Any, ...], Stepper] = {}
@@ -50,11 +62,26 @@ class Forecaster:
 
     def __repr__(self) -> str:
         task = self.blueprint.task
-        return (
-            f"<{self.blueprint.model_class.__name__}: "
-            f"{sum(x.size for x in self.weights.values()):,} parameters, {task.grid} grid, "
-            f"{format_duration(task.step)} steps, {len(task.channels)} channels>"
-        )
+        names = by_variable(task.channels)
+        aloft = dict.fromkeys(c.variable for c in task.channels if c.level is not None)
+        levels = sorted({c.level for c in task.channels if c.level is not None})
+        rows = {
+            "Grid": f"{task.grid}, longitudes by latitudes",
+            "Step": f"{format_duration(task.step)}, from {task.input_frames} frame(s)",
+            "Upper air": ", ".join(aloft),
+            "Levels (hPa)": ", ".join(f"{level:g}" for level in levels),
+            "Surface": ", ".join(name for name in names if name not in aloft),
+            "Prescribed": ", ".join(map(str, task.prescribed)),
+            **{name.capitalize(): text for name, text in self.provenance.items()},
+        }
+        lines = [
+            textwrap.fill(f"{name + ':':14}{text}", 88, subsequent_indent=" " * 14)
+            for name, text in rows.items()
+            if text
+        ]
+        size = sum(x.size for x in self.weights.values())
+        title = f"{self.blueprint.model_class.__name__}, {size:,} parameters"
+        return "\n".join([f"<{title}, in {self.blueprint.precision}>", *lines])
 
     def forecast(
         self,
@@ -64,7 +91,11 @@ class Forecaster:
         start: object = None,
         members: int | None = None,
         seed: int = 0,
+        variables: str | Sequence[str] | None = None,
+        levels: str | float | Sequence[float] | None = None,
         channels: Sequence[Channel] | None = None,
+        out: str | os.PathLike[str] | None = None,
+        overwrite: bool = False,
         follow_forcings: bool = False,
         surface_pressure: bool = False,
         fix_mean_pressure: bool = False,
@@ -82,7 +113,11 @@ class Forecaster:
             data's last time.
           members: the size of the ensemble, for a stochastic model. The noise of
             member k depends on `seed`, the start and k alone.
-          channels: those of the task's to keep; by default all.
+          variables, levels: those to keep, by name and in hPa; by default all.
+          channels: those of the task's to choose them from.
+          out: a .zarr, .nc or .grib2 path to stream to, in place of memory. The same call
+            again resumes it. The result then has coordinates and attributes alone.
+          overwrite: replace `out`, or another forecast's unfinished work on it.
           follow_forcings: take sea temperature and ice from the data as the forecast
             goes on, as a climate run would. By default they stay as at the start.
           surface_pressure: add it to a NeuralGCM forecast.
@@ -99,50 +134,89 @@ class Forecaster:
         """
         if not 0 <= seed < 2**32:
             raise UserError(f"seed is {seed}. Give one from 0 to {2**32 - 1}.")
+        if members is not None and members < 1:
+            raise UserError("members must be at least 1.")
         data = open_global(data)
         self._adapt(data)
         variant = surface_pressure, fix_mean_pressure
-        blueprint = (
-            self.blueprint.with_pressure(*variant) if any(variant) else self.blueprint
-        )
+        blueprint = self._blueprint(variant)
         task = blueprint.task
-        steps = count_steps(parse_duration(lead, "lead"), task.step, "lead")
-        leads = np.arange(1, steps + 1) * task.step
+        offered = [c for c in task.channels if channels is None or c in channels]
+        kept = choose_channels(offered, variables, levels)
         initial = InitialStates(data, task, start, follow_forcings)
-        kept = [c for c in task.channels if channels is None or c in channels]
-        attributes = {"model": blueprint.model_class.__name__}
+        leads, members = choose_leads(task, lead, initial.starts), members or 1
+        attributes = self._attributes(seed)
         if task.prescribed:
             attributes["forcings"] = initial.describe_prescribed(leads[-1])
             logger.info(attributes["forcings"])
+        blank = blank_forecast(task, kept, initial.starts, members, leads, attributes)
+        ensemble = Ensemble(task, initial, leads, kept, members, seed, blank)
+        used = choose_devices(blueprint, devices, ensemble.trajectories, x, y)
+        output, stack = Output(), contextlib.ExitStack()
+
+        def claim() -> None:
+            nonlocal output
+            if out is not None and is_leader():
+                output = FileOutput(
+                    out, overwrite, blank, _identity(blueprint, ensemble)
+                )
+            elif out is None and (is_leader() or not leader_only):
+                output = MemoryOutput(blank)
+            stack.enter_context(output.claimed())
+
+        with stack:
+            together(claim)
+            stepper = self._stepper(variant, members, used, x, y)
+            gained = run_ensemble(ensemble, stepper, output)
+        if isinstance(output, MemoryOutput):
+            return open_dataset(output.dataset.assign_attrs(gained))
+        if out is None:
+            return xr.Dataset()
+        return blank.drop_vars(list(blank)).assign_attrs(gained)
+
+    def _blueprint(self, variant: tuple[bool, bool]) -> Blueprint:
+        return (
+            self.blueprint.with_pressure(*variant) if any(variant) else self.blueprint
+        )
+
+    def _stepper(
+        self, variant: tuple[bool, bool], members: int, devices: Any, x: int, y: int
+    ) -> Stepper:
+        cache_compilations()
         if variant not in self._models:
-            self._models[variant] = with_weights(blueprint.build(), self.weights)
-        members = _check_members(self._models[variant], members)
-        used = _choose_devices(blueprint, devices, len(initial.starts) * members, x, y)
-        if (layout := (variant, used, x, y)) not in self._steppers:
+            built = self._blueprint(variant).build()
+            self._models[variant] = with_weights(built, self.weights)
+        if members > 1 and not self._models[variant].stochastic:
+            raise UserError(
+                f"{self.blueprint.model_class.__name__} is deterministic, so its members "
+                "would all be the same. Leave out members."
+            )
+        if (layout := (variant, devices, x, y)) not in self._steppers:
             model = with_weights(self._models[variant], self.weights)
             if x * y > 1:
                 model.split(x, y)
-            self._steppers[layout] = Stepper(model, used, x, y)
+            self._steppers[layout] = Stepper(model, devices, x, y)
+        return self._steppers[layout]
 
-        stepper, stores = self._steppers[layout], is_leader() or not leader_only
-        values, failures = run_ensemble(
-            stepper, task, initial, leads, kept, members, seed, stores
-        )
-        if not stores:
-            return xr.Dataset()
-        if failures:
-            attributes["failures"] = " ".join(failures)
-        forecast = task.to_dataset(
-            values, ("time", "number", "prediction_timedelta"), kept
-        )
-        forecast = forecast.assign_coords(
-            time=initial.starts,
-            number=np.arange(members),
-            prediction_timedelta=leads.astype("timedelta64[ns]"),
-        ).assign_attrs(attributes)
-        return open_dataset(
-            forecast if members > 1 else forecast.squeeze("number", drop=True)
-        )
+    def _attributes(self, seed: int) -> dict[str, Any]:
+        source = "neuralwx"
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            source += f" {importlib.metadata.version(source)}"
+        return {
+            "source": source,
+            "model": self.blueprint.model_class.__name__,
+            **self.provenance,
+            "weights_sha256": self._digest,
+            "precision": self.blueprint.precision,
+            "seed": int(seed),
+        }
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        digest = hashlib.sha256()
+        for name, array in sorted(self.weights.items()):
+            digest.update(name.encode() + np.asarray(array).tobytes())
+        return digest.hexdigest()
 
     def _adapt(self, data: xr.Dataset) -> None:
         """A run has its own grid and static fields, and takes neither from the data."""
@@ -174,22 +248,21 @@ class PublishedForecaster(Forecaster):
         self.blueprint = dataclasses.replace(self.blueprint, task=new)
 
 
-def _choose_devices(
-    blueprint: Blueprint, devices: Sequence[Any] | None, members: int, x: int, y: int
-) -> tuple[Any, ...]:
-    """No more than there is work for, unless that would leave a process with none."""
-    mesh = create_mesh(x=x, y=y, devices=devices)
-    blueprint.model_class.check_mesh(blueprint.options, blueprint.task.grid, mesh.shape)
-    every = tuple(mesh.devices.flat)
-    return every if mesh.is_multi_process else every[: members * x * y]
+def _identity(blueprint: Blueprint, ensemble: Ensemble) -> dict[str, Any]:
+    """What a forecast that is resumed must share with the one that was stopped."""
 
+    def digest(*parts: bytes) -> str:
+        return hashlib.sha256(b"".join(parts)).hexdigest()
 
-def _check_members(model: Simulator, members: int | None) -> int:
-    if members is not None and members < 1:
-        raise UserError("members must be at least 1.")
-    if (members or 1) > 1 and not model.stochastic:
-        raise UserError(
-            f"{type(model).__name__} is deterministic, so its members would all "
-            "be the same. Leave out members."
-        )
-    return members or 1
+    task_files = blueprint.task.to_files().values()
+    return {
+        "starts": digest(ensemble.initial.starts.tobytes()),
+        "lead": format_duration(ensemble.leads[-1]),
+        "members": int(ensemble.members),
+        "variables or levels": list(map(str, ensemble.kept)),
+        **ensemble.blank.attrs,
+        "model's options or statistics": digest(
+            repr(blueprint.options).encode(), *task_files
+        ),
+        "data": ensemble.initial.checksum(),
+    }

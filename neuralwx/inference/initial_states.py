@@ -1,6 +1,7 @@
 """Reading and checking the frames that a forecast starts from."""
 
 import logging
+import zlib
 from collections.abc import Iterator
 
 import numpy as np
@@ -33,6 +34,7 @@ class InitialStates:
                 "This model reads no forcing from the data, so none can be followed."
             )
         self._task, self._follow = task, follow
+        self._last_read: tuple[np.datetime64, np.ndarray] | None = None
         self._frames = Frames(data, task.input_channels, task.grid)
         self._prescribed = (
             Frames(data, task.prescribed, task.grid) if task.prescribed else None
@@ -61,10 +63,24 @@ class InitialStates:
             return f"{names}: as in the data"
         return f"{names}: as in the data until {format_time(last)}, then held fixed"
 
+    def checksum(self) -> int:
+        """Of all that the first start reads, which is thereby checked."""
+        start = self.starts[0]
+        total = zlib.crc32(self.read(start).data)
+        if self._prescribed:
+            values = self._checked(self._prescribed, self._input_times(start))
+            total = zlib.crc32(values.data, total)
+        return total
+
     def read(
         self, start: np.datetime64
     ) -> Float[np.ndarray, "frame channel latitude longitude"]:
-        """In the task's channel order, with zeros for output-only channels."""
+        """In the task's channel order, with zeros for output-only channels.
+
+        The members of a start all get one array, which they must not change.
+        """
+        if self._last_read and self._last_read[0] == start:
+            return self._last_read[1]
         task, times = self._task, self._input_times(start)
         frames = np.zeros(
             (len(times), len(task.channels), *task.grid.shape), np.float32
@@ -76,6 +92,7 @@ class InitialStates:
                 f"The start {format_time(start)} lacks {absent} optional older frame(s)"
             )
             frames[:absent] = np.nan
+        self._last_read = start, frames
         return frames
 
     def forcings(

@@ -1,17 +1,20 @@
-"""Loading a run or a published weight file."""
+"""Loading a run, or published weights from a file or by name."""
 
 import dataclasses
+import logging
 import os
 import zipfile
 from pathlib import Path
 
 from neuralwx.errors import UserError
 from neuralwx.inference.forecaster import Forecaster, PublishedForecaster
-from neuralwx.models.blueprint import Blueprint
+from neuralwx.models.blueprint import Blueprint, check_precision
 from neuralwx.models.simulator import Simulator
-from neuralwx.pretrained.graph_models import read_graph_model
-from neuralwx.storage import locate
+from neuralwx.pretrained import catalog
+from neuralwx.storage import Location, locate
 from neuralwx.training import run_folder
+
+logger = logging.getLogger(__name__)
 
 
 def load(
@@ -25,49 +28,96 @@ def load(
     """A model that is ready to forecast. No code is run or imported from the files.
 
     Args:
-      path: a run's folder, or a published file: the `.npz` of GraphCast, GenCast or FGN,
-        or NeuralGCM's `.pkl`.
+      path: a run's folder; a published file, which is the `.npz` of GraphCast, GenCast or
+        FGN, or NeuralGCM's `.pkl`; or a name such as "gencast-mini", whose files are
+        fetched from their owners once.
       stats: FGN's JSON file, or the folder of GraphCast's or GenCast's statistics, which
         is by default `stats`, beside the file or beside its folder.
       weights: a run's latest "ema" weights, its latest "raw" ones, or its "best".
       precision: to compute in; by default as trained, and float32 for published models.
       model_class: the class that a run was trained with, if it is your own.
     """
+    if precision:
+        check_precision(precision)
     location = locate(path)
-    if not location.exists():
-        raise UserError(f"{path} does not exist. Give a run's folder or a weight file.")
-    if location.is_file() and not isinstance(location, Path):
-        raise UserError(f"{path} is a file in a bucket. Download it first.")
-    file = location if isinstance(location, Path) and location.is_file() else None
-
-    def in_precision(blueprint: Blueprint) -> Blueprint:
-        return dataclasses.replace(
-            blueprint, precision=precision or blueprint.precision
+    is_named = not location.exists()
+    if is_named and str(path) not in catalog.CATALOG:
+        raise UserError(
+            f"{path} does not exist. Give a run's folder, a weight file, or one of the "
+            f"names {', '.join(catalog.CATALOG)}."
         )
-
-    if file and weights != "ema":
+    if (is_named or location.is_file()) and weights != "ema":
         raise UserError(
             f"{path} holds one set of weights, so there is no {weights!r} to choose."
         )
-    if file and (file.suffix == ".npz" or zipfile.is_zipfile(file)):
-        blueprint, arrays, spacing = read_graph_model(
-            file, Path(stats).expanduser() if stats else None
-        )
-        return PublishedForecaster(in_precision(blueprint), arrays, spacing)
-    if stats:
-        raise UserError(f"{path} has its own statistics. Leave out --stats.")
-    if file:
-        from neuralwx.pretrained.neuralgcm import (
-            read_neuralgcm,
-        )  # As slow to import as dinosaur.
+    if is_named:
+        _refuse_statistics(path, stats)
+        return _load_named(str(path), precision)
+    if not location.is_file():
+        _refuse_statistics(path, stats)
+        return _load_run(location, weights, precision, model_class)
+    if not isinstance(location, Path):
+        raise UserError(f"{path} is a file in a bucket. Download it first.")
+    return _load_file(location, Path(stats).expanduser() if stats else None, precision)
 
+
+def _load_named(name: str, precision: str | None) -> Forecaster:
+    licence = catalog.CATALOG[name].licence
+    # A notebook shows no message below a warning.
+    logger.warning(f"The weights of {name} are {licence}.")
+    files = catalog.fetch(name)
+    try:
+        model = _load_file(*files, precision)
+    except UserError as error:
+        catalog.forget(name)
+        raise UserError(
+            f"{error} The cached copy of {name} is removed; try again to fetch it anew."
+        ) from error
+    model.provenance["licence"] = licence
+    return model
+
+
+def _load_file(file: Path, stats: Path | None, precision: str | None) -> Forecaster:
+    """Each reader is slow to import, with its models."""
+    model: Forecaster
+    if file.suffix == ".npz" or zipfile.is_zipfile(file):
+        from neuralwx.pretrained.graph_models import read_graph_model
+
+        blueprint, arrays, spacing = read_graph_model(file, stats)
+        model = PublishedForecaster(_in(precision, blueprint), arrays, spacing)
+    else:
+        from neuralwx.pretrained.neuralgcm import read_neuralgcm
+
+        _refuse_statistics(file, stats)
         blueprint, arrays = read_neuralgcm(file)
-        return Forecaster(in_precision(blueprint), arrays)
+        model = Forecaster(_in(precision, blueprint), arrays)
+    model.provenance["weights"] = file.name
+    return model
+
+
+def _load_run(
+    run: Location,
+    which: str,
+    precision: str | None,
+    model_class: type[Simulator] | None,
+) -> Forecaster:
     from neuralwx.training.checkpoints import Checkpoints  # Orbax is slow to import.
 
-    run_folder.read_config(location)
-    if not run_folder.saved_steps(location):
-        raise UserError(f"{path} has no checkpoint yet.")
-    files = run_folder.read_model_files(location)
-    blueprint = in_precision(Blueprint.from_files(files, location, model_class))
-    return Forecaster(blueprint, Checkpoints(location).restore_weights(weights))
+    run_folder.read_config(run)
+    if not run_folder.saved_steps(run):
+        raise UserError(f"{run} has no checkpoint yet.")
+    blueprint = Blueprint.from_files(run_folder.read_model_files(run), run, model_class)
+    checkpoints = Checkpoints(run)
+    model = Forecaster(_in(precision, blueprint), checkpoints.restore_weights(which))
+    step = checkpoints.best_step() if which == "best" else checkpoints.steps[-1]
+    model.provenance["weights"] = f"{which}, of step {step}"
+    return model
+
+
+def _in(precision: str | None, blueprint: Blueprint) -> Blueprint:
+    return dataclasses.replace(blueprint, precision=precision or blueprint.precision)
+
+
+def _refuse_statistics(path: object, stats: object) -> None:
+    if stats:
+        raise UserError(f"{path} has its own statistics. Leave out --stats.")

@@ -11,14 +11,13 @@ from pathlib import Path
 import dask.array
 import filelock
 import numpy as np
-import tensorstore
 import xarray as xr
 import zarr
 
 from neuralwx.data import statistics_files, stores
 from neuralwx.data.opening import read
 from neuralwx.data.paths import draft_of
-from neuralwx.data.saving import frame_chunks, publish
+from neuralwx.data.saving import frame_chunks, open_to_write, publish
 from neuralwx.errors import UserError
 from neuralwx.geometry.regridding import regrid
 from neuralwx.preparation.plan import Plan
@@ -51,14 +50,8 @@ class Draft:
 
     def write(self, name: str, axis: int, times: slice, values: np.ndarray) -> None:
         """TensorStore puts each chunk in place whole, so a block can be written twice."""
-        spec = {
-            "driver": "zarr",
-            "kvstore": {"driver": "file", "path": f"{self.store / name}/"},
-            "store_data_equal_to_fill_value": True,
-        }
         with with_os_errors():
-            array = tensorstore.open(spec, open=True).result()
-            part = array[(*[slice(None)] * axis, times)]
+            part = open_to_write(self.store / name)[(*[slice(None)] * axis, times)]
             part.write(values.astype(np.float32, copy=False)).result()
 
     def finish(self, out: str | Path, overwrite: bool) -> None:

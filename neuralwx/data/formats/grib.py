@@ -14,6 +14,7 @@ from neuralwx.data.conventions import Contents
 from neuralwx.data.formats.grib_messages import (
     REGULAR_GRIDS,
     Message,
+    read_attributes,
     read_grid,
     read_map,
 )
@@ -64,8 +65,9 @@ def open_grib(messages: Sequence[Message], source: str) -> Contents:
             field, labels = _arrange(name, alike, shared, grids[key[0]], source, notes)
             axes = tuple((axis, tuple(values)) for axis, values in labels.items())
             groups.setdefault((key, axes), ({}, labels))[0][name] = field
+    attributes = read_attributes(messages[0])
     parts = [
-        xr.Dataset(fields, {**_coordinates(labels), **grids[key[0]]})
+        xr.Dataset(fields, {**_coordinates(labels), **grids[key[0]]}, attributes)
         for (key, _), (fields, labels) in groups.items()
     ]
     return Contents(source, parts, notes)

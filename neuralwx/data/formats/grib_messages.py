@@ -4,18 +4,19 @@ import contextlib
 import hashlib
 import json
 import os
-import tempfile
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
 import eccodes
 import numpy as np
 
-from neuralwx.cache import cache_directory
+from neuralwx.cache import cache_directory, storing
 from neuralwx.data.paths import fingerprint
 from neuralwx.errors import UserError
 
 REGULAR_GRIDS = ("regular_ll", "regular_gg")
+# Begins the local section of our own forecasts. Their attributes follow, as JSON.
+PROVENANCE = b"neuralwx 1 "
 
 # Files with more fields than this have their list kept in the cache.
 _WORTH_KEEPING = 200
@@ -64,13 +65,8 @@ def list_messages(path: str, source: str) -> list[Message]:
     if not messages:
         raise UserError(f"{source} holds no whole GRIB message; download it again.")
     if len(messages) > _WORTH_KEEPING:
-        with contextlib.suppress(OSError):
-            index.parent.mkdir(exist_ok=True)
-            with tempfile.NamedTemporaryFile(
-                "w", dir=index.parent, delete=False
-            ) as draft:
-                json.dump(messages, draft)
-            os.replace(draft.name, index)
+        with contextlib.suppress(OSError), storing(index) as draft:
+            draft.write_text(json.dumps(messages))
     return messages
 
 
@@ -90,6 +86,17 @@ def read_grid(message: Message) -> dict[str, np.ndarray]:
             "latitude": rows[:, 0].copy(),
             "longitude": even if exact else longitudes,
         }
+
+
+def read_attributes(message: Message) -> dict:
+    """Those of a forecast of our own, and none of any other."""
+    with open(message.path, "rb") as file:
+        file.seek(message.stretches[0][0] + 16)
+        file.seek(int.from_bytes(file.read(4)) - 4, os.SEEK_CUR)
+        size = int.from_bytes(file.read(4))
+        if file.read(1 + len(PROVENANCE)) != b"\2" + PROVENANCE:
+            return {}
+        return json.loads(file.read(size - 5 - len(PROVENANCE)))
 
 
 def read_map(message: Message) -> np.ndarray:

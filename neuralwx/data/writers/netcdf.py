@@ -1,0 +1,55 @@
+"""NetCDF 4, whose fields are laid out first and then written in place.
+
+HDF5 can leave a file unreadable when it is killed, and runs on one thread. So it only
+allocates each field, as one plain stretch of the file, and the values go there directly.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import h5py
+import netCDF4
+import numpy as np
+
+from neuralwx.data.writers.blank import Piece
+from neuralwx.data.writers.files import Writer
+
+
+class NetcdfWriter(Writer):
+    def create(self) -> None:
+        axes = self.blank.drop_vars(list(self.blank))
+        whole = {axis: {"_FillValue": None} for axis in axes.coords}
+        axes.to_netcdf(self.path, engine="netcdf4", encoding=whole)
+        with netCDF4.Dataset(self.path, "a") as file:
+            file.set_fill_off()
+            for name, field in self.blank.items():
+                dims = tuple(map(str, field.dims))
+                variable = file.createVariable(str(name), "f4", dims, contiguous=True)
+                variable.setncatts(field.attrs)
+                variable[(-1,) * field.ndim] = np.nan  # The first write allocates it.
+
+    def write(self, pieces: Sequence[Piece]) -> None:
+        places = [self._place(piece) for piece in pieces]
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(self._write_at, places, (x.values for x in pieces)))
+
+    def finish(self, attributes: Mapping[str, str]) -> None:
+        if attributes:
+            with netCDF4.Dataset(self.path, "a") as file:
+                file.setncatts(attributes)
+
+    def _place(self, piece: Piece) -> int:
+        shape = self.blank.variables[piece.name].shape[: len(piece.index)]
+        before = int(np.ravel_multi_index(piece.index, shape))
+        return self._offsets[piece.name] + before * piece.values.nbytes
+
+    def _write_at(self, place: int, values: np.ndarray) -> None:
+        with self.path.open("r+b") as file:
+            file.seek(place)
+            file.write(np.ascontiguousarray(values).data)
+
+    @functools.cached_property
+    def _offsets(self) -> dict[str, int]:
+        with h5py.File(self.path) as file:
+            return {name: file[name].id.get_offset() for name in map(str, self.blank)}
