@@ -15,6 +15,7 @@ from benchmarks import (
     neuralgcm,
     preparation,
     presets,
+    streaming,
 )
 
 BENCHMARKS = {
@@ -29,6 +30,7 @@ BENCHMARKS = {
     "loader": loader.run,
     "preparation": preparation.scaling,
     "presets": presets.run,
+    "streaming": streaming.run,
     "accelerator": accelerator.run,
     "accelerator-small": functools.partial(accelerator.run, small=True),
 }

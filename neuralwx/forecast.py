@@ -5,6 +5,7 @@ python -m neuralwx.forecast --model=RUN --data=PATHS --lead=5d --out=OUT.zarr
 The same command again resumes a forecast that was stopped.
 """
 
+import gc
 import logging
 
 from absl import flags
@@ -100,6 +101,8 @@ define_job_flags(FLAGS)
 
 
 def main() -> None:
+    # Imports make many objects and little garbage. Searching them takes a second.
+    gc.disable()
     from neuralwx.parallel.launch import joined
 
     with joined(
@@ -131,8 +134,11 @@ def _forecast() -> None:
         weights=_WEIGHTS.value,
         precision=_PRECISION.value,
     )
+    data = open_global(_DATA.value, parse_rename(_RENAME.value))
+    gc.freeze()
+    gc.enable()
     forecast = model.forecast(
-        open_global(_DATA.value, parse_rename(_RENAME.value)),
+        data,
         start=_START.value,
         lead=_LEAD.value,
         members=_MEMBERS.value,
