@@ -1,7 +1,7 @@
 """Rolling out every start and member, a deviceful at a time, into an output.
 
-The devices never wait for the host, unless the output falls behind. Threads read the
-next frames and compute the next forcings, and another writes the steps before.
+While the devices take a step, threads read the next frames and compute the next
+forcings, and another writes the steps before.
 """
 
 import collections
@@ -27,6 +27,7 @@ from neuralwx.inference.initial_states import InitialStates
 from neuralwx.inference.outputs import Output, Progress
 from neuralwx.inference.stepper import (
     Resumption,
+    Rows,
     Selection,
     Step,
     Stepper,
@@ -130,16 +131,20 @@ class _Rollout:
         last = self._ensemble.trajectories - 1
         return np.divmod(np.minimum(numbers, last), self._ensemble.members)
 
-    def _read(self, first: int) -> tuple[np.ndarray, list[list[int]]]:
+    def _read(self, first: int) -> tuple[list[np.ndarray], list[list[int]]]:
         """The frames of this process's rows and, of all, how many points are missing."""
-        task, initial = self._ensemble.task, self._ensemble.initial
+        task, initial, own = (
+            self._ensemble.task,
+            self._ensemble.initial,
+            self._stepper.own,
+        )
         starts = initial.starts[self._places(first)[0]]
-        frames, gaps = [], np.zeros((len(starts), len(task.channels)), int)
-        for row in self._stepper.own:
-            frames.append(initial.read(starts[row]))
-            needed = frames[-1][task.optional_frames :]
-            gaps[row] = np.isnan(needed).any(axis=0).sum(axis=(1, 2))
-        return np.stack(frames) if len(frames) > 1 else frames[0][None], gaps.tolist()
+        frames = {start: initial.read(start) for start in np.unique(starts[own])}
+        gaps = np.zeros((len(starts), len(task.channels)), int)
+        for start, values in frames.items():
+            needed = values[task.optional_frames :]
+            gaps[starts == start] = np.isnan(needed).any(axis=0).sum(axis=(1, 2))
+        return [frames[start] for start in starts[own]], gaps.tolist()
 
     def _roll(self, first: int, inputs: Iterator[Any], bar: tqdm) -> None:
         """Takes the trajectories from `first` on, one for each row, to their end."""
@@ -179,14 +184,13 @@ class _Rollout:
             together(lambda: self._queue(first, count, lead, step))  # noqa: B023
             bar.update(count)
 
-    def _forcings(self, starts: np.ndarray, leads: np.ndarray) -> Iterator[np.ndarray]:
+    def _forcings(self, starts: np.ndarray, leads: np.ndarray) -> Iterator[Rows]:
         """Members of one start share theirs, and each start has a thread."""
         distinct, rows = np.unique(starts, return_inverse=True)
         series = [
             _ahead(self._ensemble.initial.forcings(x, leads), 2) for x in distinct
         ]
-        each = zip(*series, strict=True)
-        return _ahead((np.stack([now[row] for row in rows]) for now in each), 1)
+        return ([now[row] for row in rows] for now in zip(*series, strict=True))
 
     def _wants_state(self) -> bool:
         task, now = self._ensemble.task, time.monotonic()

@@ -182,7 +182,8 @@ class Forecaster:
     def _stepper(
         self, variant: tuple[bool, bool], members: int, devices: Any, x: int, y: int
     ) -> Stepper:
-        cache_compilations()
+        with contextlib.suppress(UserError):  # A forecast can do without a cache.
+            cache_compilations()
         if variant not in self._models:
             built = self._blueprint(variant).build()
             self._models[variant] = with_weights(built, self.weights)

@@ -26,6 +26,8 @@ from neuralwx.parallel.placement import (
 )
 from neuralwx.training.state import Skeleton, Weights, fill_cache, weights_of
 
+# An array for each member, stacked or not.
+Rows = np.ndarray | Sequence[np.ndarray]
 # For each member, the bytes of each array of its state.
 StoredState = list[list[np.ndarray]]
 
@@ -119,14 +121,14 @@ class Stepper:
 
     def run(
         self,
-        frames: np.ndarray,
-        forcings: Iterator[np.ndarray],
+        frames: Rows,
+        forcings: Iterator[Rows],
         keys: PRNGKeyArray,
         selection: Selection | None = None,
         resumption: Resumption | None = None,
         wants_state: Callable[[], bool] = lambda: False,
     ) -> Iterator[Step]:
-        """Takes arrays that lead with the `own` members, and gives steps of them all.
+        """Takes rows for the `own` members, and gives steps of them all.
 
         Args:
           forcings: the inputs', then those of each step that is still to be taken.
@@ -143,16 +145,12 @@ class Stepper:
             state = self._restored(resumption.state, state)
         del frames, resumption
         selections = jax.tree.map(
-            lambda x: jax.device_put(
-                self._placed(np.broadcast_to(x, (len(self.own), *x.shape))),
-                by_example(self._mesh),
-            ),
-            selection,
+            lambda x: self._placed([x] * len(self.own)), selection
         )
         previous = None
         for done, forcing in enumerate(forcings, skipped):
-            forcing, counts = map(self._placed, (forcing, np.full(len(self.own), done)))
-            state, step = self._advance(model, state, forcing, keys, counts, selections)
+            now, counts = map(self._placed, (forcing, np.full(len(self.own), done)))
+            state, step = self._advance(model, state, now, keys, counts, selections)
             coming = jax.copy_to_host_async([self._local_parts(x) for x in step])
             if previous is not None:  # Fetched while the devices work on the next.
                 yield _fetched(*previous)
@@ -190,7 +188,7 @@ class Stepper:
                 rows.append(leaves)
 
         def restore(old: Array, *parts: np.ndarray) -> Array:
-            new = self._placed(np.stack(parts))
+            new = self._placed(parts)
             if _is_key(old):
                 new = jax.random.wrap_key_data(new, impl=jax.random.key_impl(old))
             return jax.device_put(new, old.sharding)
@@ -198,15 +196,13 @@ class Stepper:
         olds, structure = jax.tree.flatten(like)
         return jax.tree.unflatten(structure, map(restore, olds, *rows))
 
-    def _placed(self, rows: Any) -> Any:
-        if len(self._mesh.local_devices) == self._mesh.size:
-            return rows
+    def _placed(self, rows: Any) -> Array:
+        """Each of the `own` rows goes straight to its devices."""
 
         def shard(index: Any) -> Any:
-            first = np.searchsorted(self.own, index[0].start or 0)
-            return rows[first : first + 1]
+            return rows[np.searchsorted(self.own, index[0].start or 0)][None]
 
-        shape = (self.size, *rows.shape[1:])
+        shape = (self.size, *rows[0].shape)
         return jax.make_array_from_callback(shape, by_example(self._mesh), shard)
 
 
@@ -256,7 +252,12 @@ def _on_each(mesh: Mesh, function: Callable[..., PyTree]) -> Callable[..., PyTre
         axis_names={"batch"} if mesh.size > mesh.shape["batch"] else set(AXES),
         check_vma=False,
     )
-    return lambda model, *arguments: mapped(model, arguments)
+
+    def on_each(model: tuple[Skeleton, Weights], *arguments: PyTree) -> PyTree:
+        return mapped(model, arguments)
+
+    on_each.__name__ = function.__name__.strip("_")  # For logs and profiles.
+    return on_each
 
 
 def _cache(skeleton: Skeleton, weights: Weights) -> Skeleton:

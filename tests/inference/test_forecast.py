@@ -55,6 +55,26 @@ def test_starts_together_equal_starts_alone_with_no_new_compilation(model, caplo
     assert "Compiling" not in caplog.text
 
 
+def test_chosen_variables_and_levels_are_those_of_the_whole(model):
+    whole = model.forecast(DATA, lead="6h")
+    chosen = model.forecast(DATA, lead="6h", variables=["t", PRESSURE], levels=[850.0])
+    xr.testing.assert_identical(
+        chosen, whole[[PRESSURE, "temperature"]].sel(level=[850])
+    )
+
+
+def test_a_model_and_its_forecast_say_what_they_are(model):
+    assert repr(model).startswith("<GraphCast, ")
+    for line in ("Step: 6h", "Levels (hPa): 500, 850", "Weights: ema, of step 20"):
+        assert line in " ".join(repr(model).split())
+    attributes = model.forecast(DATA, lead="6h").attrs
+    assert (
+        attributes["model"] == "GraphCast"
+        and attributes["weights"] == "ema, of step 20"
+    )
+    assert len(attributes["weights_sha256"]) == 64
+
+
 def test_rain_is_never_negative(model):
     rain = model.forecast(DATA, lead="2d")["total_precipitation_6hr"]
     assert rain.min() == 0 < rain.max()
@@ -87,7 +107,12 @@ def test_input_on_another_grid_is_regridded(model):
         (DATA, {"start": "01/02/2020"}, "start"),
         (DATA, {"lead": "7h"}, "no multiple"),
         (DATA, {"lead": 5}, "6h or 5d"),
-        (DATA, {"lead": "999999d", "start": "2020-01-02/2020-01-20/6h"}, "GB"),
+        (DATA, {"lead": "999999d"}, "before the year 2262"),
+        (DATA, {"lead": "9000d", "members": 10**6}, "GB.*`out`"),
+        (DATA, {"variables": "rain"}, "'rain', but .* only mean_sea"),
+        (DATA, {"variables": []}, "variables is empty"),
+        (DATA, {"levels": "500,high"}, "high, but .* only 500, 850 hPa"),
+        (DATA, {"variables": "msl", "levels": 500}, "no levels"),
         (DATA, {"seed": 2**64}, "seed"),
         (DATA, {"members": 4}, "deterministic"),
     ],

@@ -3,7 +3,8 @@
 import contextlib
 import errno
 import functools
-import json
+import re
+import signal
 import threading
 import time
 import tracemalloc
@@ -85,7 +86,7 @@ def writes(full_at=None):
     write, calls = FileOutput.write, []
 
     def counted(self, pieces):
-        calls.append(pieces[0].index)
+        calls.append(pieces[0].place)
         write(self, pieces[:1] if len(calls) == full_at else pieces)
         if len(calls) == full_at:
             with self._explained():
@@ -229,7 +230,7 @@ def test_the_devices_run_ahead_of_the_writing_but_not_far(forecast, tmp_path):
             yield step
 
     def slow(self, pieces):
-        if not pieces[0].index[-1]:
+        if not pieces[0].place[-1]:
             assert is_ahead.wait(60)
             time.sleep(0.2)
             assert len(taken) == 3
@@ -267,23 +268,27 @@ def test_ten_times_the_leads_or_members_take_no_more_memory(forecast, tmp_path):
     assert peak(lead="2d", members=20) < short + 16 * step
 
 
+def wait_for(condition, process):
+    while not condition():
+        assert process.poll() is None, process.text()
+        time.sleep(0.005)
+
+
 def test_the_command_resumes_after_sigkill_and_compiles_once(
     ensemble_run, waves_path, tmp_path, monkeypatch
 ):
-    out, starts = tmp_path / "out" / "out.zarr", "2020-01-02/2020-01-04/6h"
+    out, starts = tmp_path / "out" / "out.zarr", "2020-01-02T00/2020-01-03T00/12h"
     monkeypatch.setenv("NEURALWX_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("JAX_LOG_COMPILES", "1")
     line = (
         "forecast", f"--model={ensemble_run}", f"--data={waves_path}", f"--start={starts}",
-        "--lead=2d", "--members=2", "--variables=t,msl", "--levels=850", f"--out={out}",
+        "--lead=10d", "--members=2", "--variables=t,msl", "--levels=850", f"--out={out}",
     )  # fmt: skip
     record = draft_of(out, "forecast") / "progress.json"
     with started(*line, processes=1) as (process,):
-        while not (
-            record.exists() and json.loads(record.read_text())["progress"]["done"]
-        ):
-            assert process.poll() is None, process.text()
-            time.sleep(0.005)
+        wait_for(
+            lambda: record.exists() and '"done": 0' not in record.read_text(), process
+        )
         process.kill()
         process.wait()
         assert process.text().count("Compiling jit(advance)") == 1
@@ -291,7 +296,30 @@ def test_the_command_resumes_after_sigkill_and_compiles_once(
     (log,) = finished(*line, processes=1)
     assert "Resuming after" in log and "cache hit for 'jit_advance'" in log
     whole = neuralwx.load(ensemble_run).forecast(
-        waves_path, start=starts, lead="2d", members=2, devices=jax.devices()[:1]
+        waves_path, start=starts, lead="10d", members=2, devices=jax.devices()[:1]
     )
     chosen = whole[["mean_sea_level_pressure", "temperature"]].sel(level=[850])
     assert_holds(out, chosen)
+
+
+@pytest.mark.slow
+def test_two_processes_that_split_each_map_resume_midway(
+    ensemble_run, waves_path, tmp_path
+):
+    out = tmp_path / "out.zarr"
+    line = (
+        "forecast", f"--model={ensemble_run}", f"--data={waves_path}", "--lead=20d",
+        "--members=3", "--mesh.x=2", f"--out={out}",
+    )  # fmt: skip
+    draft = draft_of(out, "forecast")
+    with started(*line, devices=2) as (leader, _):
+        wait_for(lambda: any(draft.glob("*/temperature/0.0.1.*")), leader)
+        leader.send_signal(signal.SIGSTOP)
+        time.sleep(ensembles._SECONDS_BETWEEN_STATES)
+        leader.send_signal(signal.SIGCONT)
+        wait_for((draft / "state.npz").exists, leader)
+    log, _ = finished(*line, devices=2)
+    assert 0 < int(re.search(r"Resuming after (\d+) of 240", log)[1]) < 160
+    whole = neuralwx.load(ensemble_run).forecast(waves_path, lead="20d", members=3)
+    for name, field in neuralwx.open_dataset(out).items():
+        xr.testing.assert_allclose(field, whole[name], atol=1e-3 * float(field.std()))

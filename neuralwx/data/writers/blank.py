@@ -46,10 +46,10 @@ _STANDARD_NAMES = {
 
 
 class Piece(NamedTuple):
-    """A variable at one start, member and lead, which `index` gives by position."""
+    """A variable at one start, member and lead, which `place` gives by position."""
 
     name: str
-    index: tuple[int, ...]
+    place: tuple[int, ...]
     values: Float[np.ndarray, "*level latitude longitude"]
 
 

@@ -222,7 +222,7 @@ def _grid_message(grid: Grid) -> bytes:
     """A message of zeros on the grid."""
     rows, columns = grid.shape
     around = grid.longitude[0] + np.arange(columns) * 360 / columns
-    even = np.linspace(*grid.latitude[[0, -1]], rows)
+    even = np.linspace(grid.latitude[0], grid.latitude[-1], rows)
     keys: Keys
     if grid.matches(Grid(even, around)):
         sample, keys = "regular_ll", {"jDirectionIncrementInDegrees": even[1] - even[0]}

@@ -30,26 +30,26 @@ class NetcdfWriter(Writer):
                 variable[(-1,) * field.ndim] = np.nan  # The first write allocates it.
 
     def write(self, pieces: Sequence[Piece]) -> None:
-        places = [self._place(piece) for piece in pieces]
+        offsets = [self._offset(piece) for piece in pieces]
         with ThreadPoolExecutor() as pool:
-            list(pool.map(self._write_at, places, (x.values for x in pieces)))
+            list(pool.map(self._write_at, offsets, (x.values for x in pieces)))
 
     def finish(self, attributes: Mapping[str, str]) -> None:
         if attributes:
             with netCDF4.Dataset(self.path, "a") as file:
                 file.setncatts(attributes)
 
-    def _place(self, piece: Piece) -> int:
-        shape = self.blank.variables[piece.name].shape[: len(piece.index)]
-        before = int(np.ravel_multi_index(piece.index, shape))
-        return self._offsets[piece.name] + before * piece.values.nbytes
+    def _offset(self, piece: Piece) -> int:
+        shape = self.blank.variables[piece.name].shape[: len(piece.place)]
+        before = int(np.ravel_multi_index(piece.place, shape))
+        return self._beginnings[piece.name] + before * piece.values.nbytes
 
-    def _write_at(self, place: int, values: np.ndarray) -> None:
+    def _write_at(self, offset: int, values: np.ndarray) -> None:
         with self.path.open("r+b") as file:
-            file.seek(place)
+            file.seek(offset)
             file.write(np.ascontiguousarray(values).data)
 
     @functools.cached_property
-    def _offsets(self) -> dict[str, int]:
+    def _beginnings(self) -> dict[str, int]:
         with h5py.File(self.path) as file:
             return {name: file[name].id.get_offset() for name in map(str, self.blank)}

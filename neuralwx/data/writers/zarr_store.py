@@ -4,6 +4,7 @@ import functools
 import math
 import os
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tensorstore
@@ -13,6 +14,8 @@ from neuralwx.data.saving import frame_chunks, open_to_write
 from neuralwx.data.writers.blank import Piece
 from neuralwx.data.writers.files import Incomplete, Writer
 from neuralwx.storage import with_os_errors
+
+_COMPRESSOR: dict[str, Any] = {"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 1}
 
 
 class ZarrWriter(Writer):
@@ -27,8 +30,11 @@ class ZarrWriter(Writer):
                 chunks=frame_chunks(field),
                 dtype=np.float32,
                 fill_value=np.nan,
-                compressors={"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 1},
-                attributes={**field.attrs, "_ARRAY_DIMENSIONS": list(field.dims)},
+                compressors=_COMPRESSOR,
+                attributes={
+                    **field.attrs,
+                    "_ARRAY_DIMENSIONS": [*map(str, field.dims)],
+                },
             )
 
     def write(self, pieces: Sequence[Piece]) -> None:
