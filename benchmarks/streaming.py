@@ -54,7 +54,7 @@ def run(rounds: int) -> dict:
             "train", "--config=graphcast:small", f"--workdir={folder}/run",
             *(f"--config.{x}" for x in fields),
         )  # fmt: skip
-        cold = forecast("6h")
+        forecast("6h")
         warm = min(forecast("6h") for _ in range(min(rounds, _MOST_ROUNDS)))
         short, long = (forecast(f"{days}d") for days in _DAYS)
         size = xr.open_zarr(folder / "out.zarr").nbytes
@@ -62,7 +62,6 @@ def run(rounds: int) -> dict:
     return {
         "first_step_seconds": round(warm.seconds, 1),
         "first_step_cpu_seconds": round(warm.cpu_seconds, 1),
-        "first_step_seconds_uncompiled": round(cold.seconds, 1),
         "days": _DAYS,
         "seconds": [round(x.seconds) for x in (short, long)],
         "peak_megabytes": [round(x.peak_megabytes) for x in (short, long)],

@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 import tracemalloc
+import weakref
 from unittest import mock
 
 import jax
@@ -245,14 +246,15 @@ def test_the_devices_run_ahead_of_the_writing_but_not_far(forecast, tmp_path):
 
 
 def test_ten_times_the_leads_or_members_take_no_more_memory(forecast, tmp_path):
-    """Of what is on the host: NumPy's arrays, and a CPU's that are still alive."""
+    """Of NumPy's own arrays, JAX's, and fetched ones, which neither of those counts."""
     write = FileOutput.write
 
     def peak(**arguments):
-        alive = []
+        alive, fetched = [], weakref.WeakValueDictionary()
 
         def measured(self, pieces):
-            alive.append(sum(x.nbytes for x in jax.live_arrays()))
+            fetched.update({id(x.values.base): x.values.base for x in pieces})
+            alive.append(sum(x.nbytes for x in (*jax.live_arrays(), *fetched.values())))
             write(self, pieces)
 
         with mock.patch.object(FileOutput, "write", measured):
