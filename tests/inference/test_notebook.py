@@ -33,7 +33,10 @@ def test_the_notebook_runs_offline(ensemble_run, waves_path, tmp_path):
     client = nbclient.NotebookClient(
         notebook, resources={"metadata": {"path": tmp_path}}
     )
-    client.execute(env=environment(devices=1) | {"IPYTHONDIR": str(tmp_path)})
+    quick = "--xla_backend_optimization_level=0"
+    client.execute(
+        env=environment(1) | {"IPYTHONDIR": str(tmp_path), "XLA_FLAGS": quick}
+    )
 
     asked = json.loads((tmp_path / "asked.json").read_text())
     assert {"install", "a.whl", f"jax=={jax.__version__}"} <= set(asked)

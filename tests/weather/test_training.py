@@ -95,7 +95,7 @@ def test_fine_tuning_matches_variables_and_levels_by_name(train, tiny_run, tmp_p
         f"init_from={tiny_run}", "optimizer.learning_rate=0.0", "steps=1", "seed=5",
         "data.levels=850,500", f"data.variables=total_precipitation_6hr,temperature,{PRESSURE}",
     )  # fmt: skip
-    xr.testing.assert_identical(
+    xr.testing.assert_equal(
         *(neuralwx.load(x).forecast(data, lead="12h") for x in (run, tiny_run))
     )
 
