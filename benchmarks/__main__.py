@@ -19,6 +19,7 @@ BENCHMARKS = {
     "neuralgcm-forecast": "neuralgcm:forecast",
     "loader": "loader:run",
     "preparation": "preparation:scaling",
+    "streaming": "streaming:run",
     "presets": "presets:run",
     "accelerator": "accelerator:run",
     "accelerator-graphcast-train": "accelerator_peers:graphcast_train",
