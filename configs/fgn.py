@@ -31,6 +31,7 @@ def tiny() -> ConfigDict:
     )
     config = _with_crps(options)
     config.steps = 20
+    config.images_every = 0
     config.batch_size = 2
     config.phases = (to_config(Phase(rollout_steps=(1, 2), warmup=0.1)),)
     return config

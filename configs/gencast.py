@@ -43,6 +43,7 @@ def tiny() -> ConfigDict:
     )
     config = weather_config(GenCast, options)
     config.steps = 20
+    config.images_every = 0
     config.batch_size = config.eval_members = 2
     config.phases = (to_config(Phase(warmup=0.1)),)
     return config

@@ -41,6 +41,7 @@ def tiny() -> ConfigDict:
         GraphCast, GraphCastOptions(mesh_refinements=1, width=16, layers=2)
     )
     config.steps = 20
+    config.images_every = 0
     config.batch_size = 2
     config.phases = (to_config(Phase(rollout_steps=(1, 2), warmup=0.1)),)
     return config

@@ -63,6 +63,7 @@ def tiny() -> ConfigDict:
         convolution_width=4, convolution_outputs=2,
     )  # fmt: skip
     config.steps = 20
+    config.images_every = 0
     config.phases = (to_config(Phase(warmup=0.1)),)
     config.log_every = 5
     config.eval_members = 0

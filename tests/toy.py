@@ -19,6 +19,7 @@ from neuralwx.training.runs import experiment_config, start_run
 from neuralwx.training.stages import Evaluation, Examples, Stage
 
 OPTIONS = TrainingOptions(
+    images_every=0,
     batch_size=4,
     ema_steps=5,
     log_every=1,

@@ -6,13 +6,13 @@ import os
 import zipfile
 from pathlib import Path
 
+from neuralwx.configuration import check_precision
 from neuralwx.errors import UserError
 from neuralwx.inference.forecaster import Forecaster, PublishedForecaster
-from neuralwx.models.blueprint import Blueprint, check_precision
+from neuralwx.models.blueprint import Blueprint
 from neuralwx.models.simulator import Simulator
 from neuralwx.pretrained import catalog
-from neuralwx.storage import Location, locate
-from neuralwx.training import run_folder
+from neuralwx.storage import locate
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def load(
         return _load_named(str(path), precision)
     if not location.is_file():
         _refuse_statistics(path, stats)
-        return _load_run(location, weights, precision, model_class)
+        return _load_run(path, weights, precision, model_class)
     if not isinstance(location, Path):
         raise UserError(f"{path} is a file in a bucket. Download it first.")
     return _load_file(location, Path(stats).expanduser() if stats else None, precision)
@@ -96,21 +96,17 @@ def _load_file(file: Path, stats: Path | None, precision: str | None) -> Forecas
 
 
 def _load_run(
-    run: Location,
+    path: str | os.PathLike[str],
     which: str,
     precision: str | None,
     model_class: type[Simulator] | None,
 ) -> Forecaster:
-    from neuralwx.training.checkpoints import Checkpoints  # Orbax is slow to import.
+    from neuralwx.training.saved_run import SavedRun  # Orbax is slow to import.
 
-    run_folder.read_config(run)
-    if not run_folder.saved_steps(run):
-        raise UserError(f"{run} has no checkpoint yet.")
-    blueprint = Blueprint.from_files(run_folder.read_model_files(run), run, model_class)
-    checkpoints = Checkpoints(run)
-    model = Forecaster(_in(precision, blueprint), checkpoints.restore_weights(which))
-    step = checkpoints.best_step() if which == "best" else checkpoints.steps[-1]
-    model.provenance["weights"] = f"{which}, of step {step}"
+    run = SavedRun(path)
+    blueprint = Blueprint.from_files(run.files, run.path, model_class)
+    model = Forecaster(_in(precision, blueprint), run.weights(which))
+    model.provenance["weights"] = f"{which}, of step {run.step(which)}"
     return model
 
 

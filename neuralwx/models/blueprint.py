@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from neuralwx.configuration import from_config
+from neuralwx.configuration import check_precision, from_config
 from neuralwx.data.channels import Channel, ordered
 from neuralwx.data.task import Task
 from neuralwx.errors import UserError
@@ -23,13 +23,6 @@ _BUILT_IN = {
     "NeuralGCM": "neuralwx.models.neuralgcm.model",
 }
 _DESCRIPTION = "model.json"
-
-
-def check_precision(precision: str) -> None:
-    if precision not in ("float32", "bfloat16", "float64"):
-        raise UserError(
-            f"precision is {precision!r}. Use float32, bfloat16 or float64."
-        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,10 +12,10 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from flax import nnx
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int, PyTree
-from scipy.optimize import linear_sum_assignment
 
 from neuralwx.parallel.mesh import manually
 
@@ -131,7 +131,9 @@ def _rounds(
     """The (source, target) pairs of each round, and its length."""
     left, rounds = np.array([list(map(len, row)) for row in wanted]).T, []
     while left.any():
-        matched = np.transpose(linear_sum_assignment(left**2, maximize=True))
+        matched = np.transpose(
+            scipy.optimize.linear_sum_assignment(left**2, maximize=True)
+        )
         matched = matched[left[*matched.T] > 0]
         rounds.append(
             (tuple(map(tuple, matched.tolist())), int(left[*matched.T].max()))

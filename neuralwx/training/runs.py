@@ -23,13 +23,11 @@ from neuralwx.errors import UserError
 from neuralwx.parallel.hosts import check_same, files_from_leader
 from neuralwx.parallel.mesh import create_mesh
 from neuralwx.parallel.placement import fetch
-from neuralwx.storage import locate
-from neuralwx.training import run_folder
-from neuralwx.training.checkpoints import Checkpoints
 from neuralwx.training.fit import fit
 from neuralwx.training.optimizers import OptimizerOptions, ScheduleOptions
 from neuralwx.training.options import TrainingOptions
 from neuralwx.training.run_folder import DATA, RunFolder
+from neuralwx.training.saved_run import SavedRun
 from neuralwx.training.stages import Evaluation, Objective, Source, Stage
 from neuralwx.training.state import with_weights
 
@@ -198,34 +196,6 @@ def init_changes(config: ConfigDict) -> dict[str, Any]:
         f"options in place of config.model{but}"
     )
     return changed
-
-
-class SavedRun:
-    """A run's folder, to read from. Nothing that it names is imported.
-
-    Attributes:
-      config: as plain data.
-      files: what it stores of the model, beside the weights.
-    """
-
-    def __init__(self, path: str | os.PathLike[str]):
-        self.path = locate(path)
-        self.config = run_folder.read_config(self.path)
-        if not run_folder.saved_steps(self.path):
-            raise UserError(f"{path} has no checkpoint yet.")
-        self.files = run_folder.read_model_files(self.path)
-
-    def weights(self, which: str = "ema") -> Mapping[str, Any]:
-        """The latest "ema" weights, the latest "raw" ones, or the "best" EMA weights."""
-        return Checkpoints(self.path).restore_weights(which)
-
-    def restore(self, model: Model, which: str = "ema") -> Model:
-        """A copy of the model, with those weights."""
-        weights = self.weights(which)
-        try:
-            return with_weights(model, weights)
-        except UserError as error:
-            raise UserError(f"{self.path} does not fit this model. {error}") from None
 
 
 def load_model(

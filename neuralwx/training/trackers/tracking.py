@@ -102,9 +102,9 @@ class Tracking:
                 tracker.close()
 
     def _is_due(self, step: int, interval: int) -> bool:
-        """At multiples of `interval`, and at the end of a run that is at least as long."""
+        """At multiples of `interval`, and at the end."""
         is_marked = step == self._last_step or step % (interval or 1) == 0
-        return self._options.is_tracked and 0 < interval <= step and is_marked
+        return self._options.is_tracked and interval > 0 and is_marked
 
     @contextlib.contextmanager
     def _surviving(self, what: str) -> Iterator[None]:
