@@ -9,6 +9,7 @@ import json
 
 from benchmarks import (
     accelerator,
+    evaluate,
     gencast,
     graphcast,
     loader,
@@ -26,6 +27,7 @@ BENCHMARKS = {
     "gencast-train-wide": gencast.wide_train,
     "gencast-scaling": gencast.scaling,
     "neuralgcm-forecast": neuralgcm.forecast,
+    "evaluate": evaluate.run,
     "loader": loader.run,
     "preparation": preparation.scaling,
     "presets": presets.run,

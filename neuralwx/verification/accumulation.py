@@ -12,15 +12,18 @@ import xarray as xr
 from jaxtyping import Float
 
 from neuralwx.verification.bootstrap import batch_of_each_start
-from neuralwx.verification.climatology import Normals
+from neuralwx.verification.climatology import Sample
+from neuralwx.verification.given_climatology import GivenClimatology
 from neuralwx.verification.pairing import Pairing
 from neuralwx.verification.reading import (
+    Reader,
     TruthReader,
     level_blocks,
-    read_forecast,
     time_blocks,
 )
 from neuralwx.verification.statistics import Case, Statistics, Sums
+
+Climatology = Sample | GivenClimatology
 
 # Each thread holds a block of the forecast, and beyond a few they wait for the reads.
 _THREADS = min(os.cpu_count() or 1, 4)
@@ -43,7 +46,7 @@ def add_up(
     pairing: Pairing,
     name: str,
     statistics: Statistics,
-    normals_of: Callable[[str, TruthReader], Normals] | None,
+    climatology: Climatology | None,
     advance: Callable[[int], object],
 ) -> Totals:
     """`advance` is told of each number of fields that is done."""
@@ -79,11 +82,14 @@ def add_up(
                 totals.spectra_counts[level, lead] += 1
         advance(len(job.result()))
 
+    held = math.prod(pairing.grid.shape) * (
+        climatology.fields_held if climatology else 1
+    )
     # Results are added in order, so that they do not depend on the threads' timing.
     pending: collections.deque[tuple[int, Future]] = collections.deque()
     with ThreadPoolExecutor(_THREADS) as threads:
-        for levels in level_blocks(shape[0], _values_per_level(pairing)):
-            for start, cases in _blocks(pairing, name, levels, normals_of):
+        for levels in level_blocks(shape[0], _values_per_level(pairing), held):
+            for start, cases in _blocks(pairing, name, levels, climatology):
                 pending.append((start, threads.submit(compute, cases, levels.start)))
                 if len(pending) > _THREADS:
                     add(*pending.popleft())
@@ -107,14 +113,16 @@ def _blocks(
     pairing: Pairing,
     name: str,
     levels: slice,
-    normals_of: Callable[[str, TruthReader], Normals] | None,
+    climatology: Climatology | None,
 ) -> Iterator[_Block]:
     def part(data: xr.Dataset) -> xr.DataArray:
         return data[name].isel(level=levels, missing_dims="ignore")
 
-    forecasts = [part(data) for data in pairing.forecasts.values()]
+    forecasts = [
+        Reader(part(data), pairing.grid) for data in pairing.forecasts.values()
+    ]
     truth = TruthReader(part(pairing.truth), pairing.grid)
-    mean, rain = normals_of(name, truth) if normals_of else (None, None)
+    mean, rain = climatology.normals(name, truth) if climatology else (None, None)
     values_per_lead = _values_per_level(pairing) * truth.shape[0]
     for start in np.flatnonzero(pairing.cases.any(axis=1)).tolist():
         leads = np.flatnonzero(pairing.cases[start])
@@ -125,9 +133,7 @@ def _blocks(
         else:
             observed, initial = truth.follow(times), None
         for block in time_blocks(len(leads), values_per_lead):
-            read = [
-                read_forecast(x, pairing.grid, start, leads[block]) for x in forecasts
-            ]
+            read = [x.members(start, leads[block]) for x in forecasts]
             yield (
                 start,
                 {

@@ -64,9 +64,12 @@ def differences(
 
 
 def _block_length(starts: pd.DatetimeIndex, lead: pd.Timedelta, batches: int) -> int:
-    """In batches. Forecasts whose spans overlap, or nearly do, share their errors."""
+    """In batches. Forecasts whose spans overlap, or nearly do, share their errors.
+
+    A block only as long as that would still miss a third of the variance.
+    """
     overlapping = (lead + pd.Timedelta(days=1)) / (starts[1:] - starts[:-1]).median()
-    length = max(overlapping, len(starts) ** (1 / 3)) * batches / len(starts)
+    length = max(2 * overlapping, len(starts) ** (1 / 3)) * batches / len(starts)
     return min(math.ceil(length), batches // 2)
 
 

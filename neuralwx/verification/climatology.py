@@ -50,6 +50,12 @@ class Sample:
     seasonal: bool
     size: int
 
+    @property
+    def fields_held(self) -> int:
+        """Starts come in order, so one window for each hour is what is worth keeping."""
+        days = 2 * _HALF_WINDOW + 1 if self.seasonal else 1
+        return self.table["hour"].nunique() * days
+
     def normals(self, name: str, truth: TruthReader) -> Normals:
         dry = dry_threshold(name)
         return Normals(_means(truth, self), _rain(truth, self, dry) if dry else None)
@@ -107,17 +113,16 @@ def _means(truth: TruthReader, sample: Sample) -> Callable[[pd.Timestamp], Field
         key: pd.DatetimeIndex(rows["time"])
         for key, rows in table.groupby(["hour", "day"])
     }
-    # Starts come in order, so one window for each hour is what is worth keeping.
-    days_to_keep = min(table["day"].nunique(), 2 * _HALF_WINDOW + 1)
+    dtype = np.promote_types(truth.field.dtype, np.float32)
 
-    @functools.lru_cache(table["hour"].nunique() * days_to_keep)
+    @functools.lru_cache(sample.fields_held)
     def add_up(hour: float, day: int) -> tuple[Field, np.ndarray]:
         total, count = np.zeros(truth.shape), np.zeros(truth.shape, np.uint16)
         for field in truth.stream(times[hour, day]):
             present = np.isfinite(field)
             np.add(total, field, out=total, where=present)
             count += present
-        return total, count
+        return total.astype(dtype), count
 
     @functools.lru_cache(truth.fields_to_keep)
     def average(hour: float, day: int) -> Field:
@@ -127,7 +132,6 @@ def _means(truth: TruthReader, sample: Sample) -> Callable[[pd.Timestamp], Field
                 values, count = add_up(hour, other_day)
                 total += nearness * values
                 weight += nearness * count
-        dtype = np.promote_types(truth.field.dtype, np.float32)
         return (total / np.where(weight > 0, weight, np.nan)).astype(dtype)
 
     return lambda time: average(

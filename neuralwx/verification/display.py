@@ -36,10 +36,11 @@ def lead_hours(data: xr.Dataset | xr.DataArray) -> np.ndarray:
 def headline_leads(data: xr.Dataset | xr.DataArray) -> list[int]:
     """Indices of up to five leads: the first, round numbers of days, and the last."""
     hours = lead_hours(data)
-    if len(hours) <= 5:
-        return list(range(len(hours)))
+    later = np.flatnonzero(hours > 0).tolist() or [len(hours) - 1]
+    if len(later) <= 5:
+        return later
     usual = np.flatnonzero(np.isin(hours, _HEADLINE_HOURS)).tolist()
-    return sorted({int(np.argmax(hours > 0)), *usual[:3], len(hours) - 1})
+    return sorted({later[0], *usual[:3], later[-1]})
 
 
 def format_value(value: float) -> str:

@@ -30,6 +30,13 @@ class Summary(NamedTuple):
     energy: float
 
 
+def count_members(
+    where: Bool[np.ndarray, "member point"],
+) -> Int[np.ndarray, " point"]:
+    """In the narrowest type that holds the count, which is several times as fast."""
+    return where.view(np.uint8).sum(axis=0, dtype=np.min_scalar_type(len(where)))
+
+
 def summarize(
     members: Float[np.ndarray, "member point"],
     truth: Float[np.ndarray, " point"],
@@ -44,7 +51,7 @@ def summarize(
     count, points = members.shape
     dtype = np.result_type(members, truth)
     error, absolute_error, distance, variance = np.empty((4, points), dtype)
-    rank = np.empty(points, np.min_scalar_type(count))
+    rank = np.empty(points, np.intp)
     # In sorted members, the k-th smallest is the greater of k − 1 pairs and the lesser
     # of M − k, so the distances of all pairs are one weighted sum.
     signs = (np.arange(1 - count, count, 2) * 2 / (count * (count - 1))).astype(dtype)
@@ -58,7 +65,7 @@ def summarize(
         errors = np.subtract(members[:, tile], truth[tile], out=states[:-1])
         states[-1] = 0
         errors[:, ~present[tile]] = 0
-        (errors < 0).view(np.uint8).sum(axis=0, dtype=rank.dtype, out=rank[tile])
+        rank[tile] = count_members(errors < 0)
         absolute_error[tile] = np.abs(errors).sum(axis=0) / count
         error[tile] = errors.sum(axis=0) / count
 

@@ -13,7 +13,7 @@ from neuralwx.data.opening import Paths, name_of, open_global
 from neuralwx.errors import UserError
 from neuralwx.verification.climatology import Normals, hour_of
 from neuralwx.verification.pairing import Pairing
-from neuralwx.verification.reading import TruthReader, read_points, time_blocks
+from neuralwx.verification.reading import Reader, TruthReader, time_blocks
 from neuralwx.verification.seeps import RainClimate, dry_threshold
 from neuralwx.verification.statistics import Field
 
@@ -26,6 +26,8 @@ class GivenClimatology:
     SEEPS takes `NAME_seeps_dry_fraction` and `NAME_seeps_threshold` from it.
     """
 
+    fields_held = 1
+
     def __init__(self, paths: Paths, pairing: Pairing) -> None:
         self._data = data = open_global(paths)
         self._name = "a dataset" if isinstance(paths, xr.Dataset) else name_of(paths)
@@ -37,6 +39,8 @@ class GivenClimatology:
             )
         self._axes = [axis for axis in ("hour", "dayofyear") if axis in data.indexes]
         for axis, needed in self._labels(pairing.scored_times).items():
+            if not data.indexes[axis].is_unique:
+                raise UserError(f"{title} has the same {axis} twice.")
             if len(absent := np.setdiff1d(needed, data[axis])):
                 raise UserError(
                     f"{title} has no {axis} {absent[0]:g}, which a valid time needs."
@@ -78,21 +82,22 @@ class GivenClimatology:
         if "level" in field.dims:
             positions = field.indexes["level"].get_indexer(truth.field["level"].values)
             values = lazy.spread(field.variable, "level", positions)
-            field = xr.DataArray(values, field.isel(level=0, drop=True).coords)
+            field = xr.DataArray(
+                values, field.isel(level=0, drop=True).coords, name=name
+            )
 
-        @functools.lru_cache(truth.fields_to_keep)
-        def read(**labels: float) -> Field:
-            return read_points(field.sel(labels), truth.grid)
-
-        return lambda time: read(**self._labels(time))
+        read = functools.lru_cache(truth.fields_to_keep)(Reader(field, truth.grid))
+        indexes = {axis: field.indexes[axis] for axis in self._axes}
+        return lambda time: read(
+            **{k: indexes[k].get_loc(x) for k, x in self._labels(time).items()}
+        )
 
     def _annual_mean(self, name: str, truth: TruthReader) -> Field:
         field = self._data[name]
-        days = field.sizes["dayofyear"]
+        days, read = field.sizes["dayofyear"], Reader(field, truth.grid)
         total, count = np.zeros((2, *truth.shape))
         for block in time_blocks(days, field.size // days):
-            chosen = field.isel(dayofyear=block)
-            values = read_points(chosen, truth.grid, "hour", "dayofyear")
+            values = read(hour=slice(None), dayofyear=block)
             total += np.nansum(values, axis=(0, 1), dtype=np.float64)
             count += np.isfinite(values).sum(axis=(0, 1))
         return total / count

@@ -2,7 +2,6 @@
 
 import base64
 import importlib.resources
-import io
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -25,12 +24,13 @@ from neuralwx.verification.display import (
 )
 from neuralwx.verification.metrics import is_defined
 from neuralwx.verification.pairing import Pairing
-from neuralwx.verification.reading import LEAD, TruthReader, read_forecast
+from neuralwx.verification.plots.style import png
+from neuralwx.verification.reading import LEAD, Reader, TruthReader
 from neuralwx.verification.scorecards import Scorecard
 from neuralwx.verification.scores import Verification
 from neuralwx.verification.tables import metrics_in
 
-_MAPPED_CHANNELS = 3
+_MAPPED_CHANNELS = 4
 _MAPPED_LEAD = np.timedelta64(72, "h")
 
 
@@ -54,6 +54,7 @@ def write_report(
     channels = all_channels(scores)
     brief = scores.isel({LEAD: headline_leads(scores)})
     main = "crps" if verification.rank_histograms else "rmse"
+    leading = [x for x in ("crps", "rmse", "acc") if x in scores.indexes["metric"]]
     others = verification.scorecard["against"].values.tolist()
     cards = [Scorecard.of(verification, name) for name in others]
     has_more = len(channels) > len(headline_channels(scores, 10))
@@ -69,7 +70,7 @@ def write_report(
             Scorecard.of(verification, x, channels) for x in others if has_more
         ],
         main=metric_title(main),
-        headlines=[row for x in headlines for row in _rows(brief, x, [main])],
+        headlines=[row for x in headlines for row in _rows(brief, x, leading)],
         by_metric=[row for x in headlines for row in _rows(brief, x)],
         by_region=[
             row
@@ -112,9 +113,9 @@ def _rows(
         for index, region in enumerate(regions):
             cells = [
                 list(map(format_value, own))
-                if is_defined(metric, *source, region)
+                if is_defined(metric, source, members[source], region)
                 else [""] * len(own)
-                for source, own in zip(members.items(), values[:, index], strict=True)
+                for source, own in zip(members, values[:, index], strict=True)
             ]
             detail = metric_title(metric) if region == "global" else region
             yield {
@@ -133,7 +134,7 @@ def _maps(pairing: Pairing, channels: list[Channel]) -> Iterator[tuple[str, str]
     valid, grid = pairing.starts[start] + pairing.leads[[lead]], pairing.grid
     for channel in channels:
         forecast, truth = channel.of(pairing.first), channel.of(pairing.truth)
-        members = read_forecast(forecast, grid, start, np.array([lead]))
+        members = Reader(forecast, grid).members(start, np.array([lead]))
         (observed,) = TruthReader(truth, grid).stream(valid)
         figure = plots.error_maps(
             xr.DataArray(
@@ -149,7 +150,4 @@ def _maps(pairing: Pairing, channels: list[Channel]) -> Iterator[tuple[str, str]
 
 
 def _png(figure: Figure) -> str:
-    buffer = io.BytesIO()
-    with np.errstate(all="ignore"):
-        figure.savefig(buffer, format="png", dpi=120, metadata={"Software": None})
-    return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
+    return "data:image/png;base64," + base64.b64encode(png(figure)).decode()

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from neuralwx.data.opening import Paths
 from neuralwx.data.times import Period, parse_period
 from neuralwx.errors import UserError
 from neuralwx.geometry.grids import Grid
-from neuralwx.verification.accumulation import add_up
-from neuralwx.verification.climatology import Sample, choose_sample
+from neuralwx.verification.accumulation import Climatology, add_up
+from neuralwx.verification.climatology import choose_sample
 from neuralwx.verification.given_climatology import GivenClimatology
 from neuralwx.verification.pairing import WINDS, Forecasts, Pairing, pair
 from neuralwx.verification.reading import LEAD
@@ -26,8 +27,6 @@ from neuralwx.verification.tables import summary
 from neuralwx.verification.thresholds import Thresholds, choose_thresholds
 
 logger = logging.getLogger(__name__)
-
-Climatology = Sample | GivenClimatology
 
 _VECTOR_STATISTICS = ("weight", "squared_error")
 
@@ -125,7 +124,8 @@ def verify(
     is_ensemble = max(pairing.members.values()) > 1
     events = choose_thresholds(pairing.variables, thresholds, is_ensemble)
     normals = _choose_climatology(pairing, climatology, climatology_period)
-    with np.errstate(all="ignore"):
+    # The work has threads of its own, which BLAS's would only fight with.
+    with np.errstate(all="ignore"), threadpool_limits(1, "blas"):
         result = _verify(pairing, normals, areas, events)
 
     if normals and _is_blank(result.scores.sel(source="climatology", metric="rmse")):
@@ -157,7 +157,6 @@ def _verify(
     members = pairing.members | {name: 1 for name, x in baselines.items() if x}
     label = Labeller(pairing, members, regions.names)
     spectrum, most = MidlatitudeSpectrum(pairing.grid), max(members.values())
-    normals_of = climatology.normals if climatology else None
     scores, scorecard, histograms, spectra = {}, {}, {}, {}
     errors, empty = {}, []
 
@@ -166,7 +165,7 @@ def _verify(
     with tqdm(desc="Scoring", total=fields, delay=3, leave=False, disable=None) as bar:
         for name in pairing.variables:
             statistics = Statistics(regions, spectrum, thresholds[name], most)
-            totals = add_up(pairing, name, statistics, normals_of, bar.update)
+            totals = add_up(pairing, name, statistics, climatology, bar.update)
             scores[name] = label.scores(name, totals.statistics)
             scorecard[name] = label.scorecard(name, totals.statistics)
             spectra[name] = label.spectrum(name, totals)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from neuralwx.verification.ensembles import Summary, summarize
+from neuralwx.verification.ensembles import Summary, count_members, summarize
 from neuralwx.verification.regions import Regions
 from neuralwx.verification.seeps import RainClimate
 from neuralwx.verification.spectra import MidlatitudeSpectrum
@@ -71,7 +71,7 @@ class Statistics:
                 total |= self._ensemble_totals(total, summary, len(members))
             if summary:
                 # Points that are not present go to one more bin, which is dropped.
-                bins = np.where(present, summary.rank, np.intp(self.members + 1))
+                bins = np.where(present, summary.rank, self.members + 1)
                 counts = self.regions.histogram(bins, self.members + 2)[:, :-1]
                 ranks[source] = counts + 0 * total["error"][:, None]
             totals.append(total)
@@ -101,7 +101,7 @@ class Statistics:
 
         # A comparison hides a value that is not finite. Zero times the error shows it.
         def brier(threshold: Map | np.float64) -> Map:
-            chance = np.count_nonzero(members > threshold, axis=0) / len(members)
+            chance = count_members(members > threshold) / len(members)
             return (chance - (truth > threshold)) ** 2 + 0 * (error + threshold)
 
         if case.normal is not None:

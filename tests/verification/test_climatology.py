@@ -3,11 +3,13 @@ import pandas as pd
 import pytest
 import xarray as xr
 
-from neuralwx import score
+from neuralwx import UserError, score
 from neuralwx.verification import climatology
 from neuralwx.verification.pairing import pair
+from neuralwx.verification.seeps import RainClimate
 
 PRESSURE = "mean_sea_level_pressure"
+RAIN = "total_precipitation_6hr"
 
 
 def bias(scores):
@@ -31,7 +33,7 @@ def test_scored_dates_never_enter(truth, make_forecast):
 
 def test_a_period_includes_all_of_its_last_day(truth, make_forecast):
     truth = uniform(truth, 1e5 + truth["time"].dt.day.values)
-    period = (np.datetime64("2020-01-02"), np.datetime64("2020-01-03"))
+    period = "2020-01-02/2020-01-03"
     scores = score(make_forecast(truth, hours=[6]), truth, climatology_period=period)
     np.testing.assert_allclose(bias(scores), 2.5 - 6)
     assert "4 times" in scores.climatology  # Only 06 and 18 UTC are needed.
@@ -48,7 +50,7 @@ def test_without_other_dates_climatology_and_acc_are_left_out(forecast, truth, o
     }
     scores = score(forecast, given[others])
     assert scores["source"].values.tolist() == ["forecast", "persistence"]
-    assert scores["metric"].values.tolist() == ["rmse", "bias"]
+    assert scores["metric"].values.tolist() == ["rmse", "mae", "bias"]
     assert scores.climatology.startswith("left out")
 
 
@@ -87,3 +89,78 @@ def test_a_million_times_are_sampled_not_scanned(make_truth, make_forecast):
     years = chosen.dt.year.value_counts()
     assert set(range(1990, 2020)) <= set(years.index) <= set(range(1990, 2021))
     assert years.max() < 2 * years.mean()
+
+
+@pytest.fixture
+def given(truth):
+    """Pressure that is the day of the year plus the hour, and temperature at 850 hPa."""
+    axes = xr.Coordinates({"hour": [0, 6, 12, 18], "dayofyear": np.arange(1, 367)})
+    zeros = xr.zeros_like(truth.isel(time=0, level=[1]).drop_vars("time"))
+    return zeros + (axes["dayofyear"] + axes["hour"])
+
+
+def test_a_given_climatology_is_looked_up_at_the_valid_time(
+    truth, make_forecast, given, tmp_path
+):
+    given.transpose(..., "longitude", "latitude").to_zarr(
+        tmp_path / "c.zarr", zarr_format=2
+    )
+    truth = xr.zeros_like(truth)
+    forecast = make_forecast(truth, ["2020-01-06T12"])
+    scores = score(forecast, truth, climatology=tmp_path / "c.zarr")
+    np.testing.assert_allclose(bias(scores), [6 + 18, 7 + 0, 7 + 12])
+    upper = scores["temperature"].sel(source="climatology", metric="bias")[0, :, 0]
+    np.testing.assert_allclose(upper, [np.nan, 24])
+    daily = score(forecast, truth, climatology=given.sel(hour=0, drop=True))
+    np.testing.assert_allclose(bias(daily), [6, 7, 7])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda c: c.rename(dayofyear="day"), "no dayofyear axis"),
+        (lambda c: c.sel(hour=[0, 12]), "no hour 6"),
+        (lambda c: c[[PRESSURE]].rename({PRESSURE: "other"}), "has none of"),
+    ],
+)
+def test_an_unfit_climatology_is_refused(forecast, truth, given, spoil, message):
+    with pytest.raises(UserError, match=message):
+        score(forecast, truth, climatology=spoil(given))
+
+
+def test_seeps_has_the_published_table():
+    p, amounts = 0.4, np.array([0.0, 1e-3, 1e-2])
+    climate = RainClimate(1e-4, np.full((1, 3), p), np.full((1, 3), 5e-3))
+    table = [
+        [0, 1 / (1 - p), 4 / (1 - p)],
+        [1 / p, 0, 3 / (1 - p)],
+        [1 / p + 3 / (2 + p), 3 / (2 + p), 0],
+    ]
+    np.testing.assert_allclose(2 * climate.errors(0, amounts[:, None], amounts), table)
+
+
+def test_rain_thresholds_are_the_dry_share_and_the_upper_tercile():
+    random = np.random.default_rng(0)
+    sample = random.exponential(size=(41, 1, 9)) * random.choice(
+        [0, 1, 1, np.nan], (41, 1, 9)
+    )
+    climate = RainClimate.of(sample.copy(), 0.1)
+    wet = np.where(sample > 0.1, sample, np.nan)
+    np.testing.assert_allclose(
+        climate.wet_threshold, np.nanquantile(wet, 2 / 3, axis=0)
+    )
+    known = np.isfinite(sample).sum(axis=0)
+    np.testing.assert_allclose(
+        climate.dry_fraction, 1 - np.isfinite(wet).sum(axis=0) / known
+    )
+
+
+@pytest.mark.parametrize("days", [300, 1500])
+def test_without_skill_seeps_is_one(make_truth, make_forecast, days):
+    like = make_truth("2018", count=days, every="1D", shape=(32, 16))[PRESSURE]
+    random = np.random.default_rng(0)
+    rain = random.exponential(3e-3, like.shape) * (random.random(like.shape) < 0.5)
+    truth = like.drop_attrs().copy(data=rain).to_dataset(name=RAIN)
+    forecast = make_forecast(truth, truth["time"].values[-9:-1], [24])
+    seeps = score(forecast, truth)[RAIN].sel(metric="seeps", region="global")
+    np.testing.assert_allclose(seeps.squeeze(), [0, 1, 1], 0.07)

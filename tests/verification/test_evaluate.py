@@ -1,11 +1,13 @@
 import csv
+import html
 
 import pytest
 import xarray as xr
 
 from neuralwx import UserError, score
+from neuralwx import evaluate as command_line
 from neuralwx.verification import tables
-from neuralwx.verification.evaluation import evaluate
+from neuralwx.verification.evaluation import evaluate, name_forecasts
 
 PRESSURE = "mean_sea_level_pressure"
 
@@ -37,8 +39,9 @@ def test_command_writes_scores_and_report(command, forecast, truth, tmp_path):
     )
     header, *rows = read_rows(out / "scores.csv")
     assert ",".join(header) == "source,metric,variable,level,region,lead_hours,value"
+    regions = {row[4] for row in rows}
     values = {tuple(row[:-1]): float(row[-1]) for row in rows}
-    assert len(values) == len(rows) == (3 * 3 - 1) * 3 * 4 * 3
+    assert len(values) == len(rows) == (3 * 5 - 2) * 3 * len(regions) * 3
     assert values["forecast", "rmse", PRESSURE, "", "global", "24"] == pytest.approx(2)
     assert values["forecast", "rmse", "temperature", "850", "tropics", "6"] == 0
 
@@ -74,9 +77,55 @@ def test_a_failure_keeps_earlier_results(forecast, truth, tmp_path):
 def test_odd_names_stay_text_in_both_tables(forecast, truth, tmp_path, name):
     scores = score(forecast - 1, truth)[[PRESSURE]].rename({PRESSURE: name})
     tables.write_csv(tmp_path / "scores.csv", scores)
-    tables.write_netcdf(tmp_path / "scores.nc", scores)
+    tables.write_netcdf(tmp_path / "scores.nc", scores, {})
     rows = read_rows(tmp_path / "scores.csv")[1:]
     assert {row[2] for row in rows} == {f"'{name}"}
     assert min(float(row[-1]) for row in rows) < 0
     (stored,) = xr.load_dataset(tmp_path / "scores.nc").values()
     assert stored.long_name == name
+
+
+def test_command_compares_forecasts_whose_names_stay_text(
+    truth, make_forecast, tmp_path, monkeypatch
+):
+    variable = r'a"><script>$\nonsense{$'
+    truth = truth[PRESSURE].assign_attrs(units=variable).to_dataset(name="p")
+    forecast = make_forecast(truth, truth["time"].values[20:26])
+    monkeypatch.chdir(tmp_path)
+    (forecast + xr.DataArray([0, 2], dims="number")).to_netcdf("<script>$_$.nc")
+    (forecast + 4).to_netcdf("=1+1.nc")
+    truth.to_netcdf("truth.nc")
+    arguments = ["--forecast=<script>$_$.nc", "--forecast==1+1.nc", "--truth=truth.nc"]
+    options = [
+        "--regions=tropics",
+        f"--rename=p={variable}",
+        f"--thresholds={variable}=1e5",
+    ]
+    command_line.FLAGS(["evaluate", *arguments, *options, "--out=out"])
+    try:
+        command_line.main()
+    finally:
+        command_line.FLAGS.unparse_flags()
+
+    page = (tmp_path / "out/report.html").read_text(encoding="utf-8")
+    assert "<script" not in page
+    assert "<h3><script>$_$ against =1+1</h3>" in html.unescape(page)
+    assert variable in html.unescape(page)
+    sources, metrics, variables, _, regions, *_ = map(
+        set, zip(*read_rows(tmp_path / "out/scores.csv")[1:], strict=True)
+    )
+    assert sources == {"<script>$_$", "'=1+1", "persistence", "climatology"}
+    assert (variables, regions) == ({variable}, {"global", "tropics"})
+    assert {"crps", "crps_biased", "brier>100000"} < metrics
+    groups = xr.open_groups(tmp_path / "out/scores.nc")
+    assert set(groups) == {"/", "/scorecard", "/rank_histograms", "/spectra"}
+    (card,) = groups["/scorecard"].sel(against="=1+1", metric="rmse").values()
+    assert card.values == pytest.approx(1 - 4)
+
+
+def test_forecasts_are_named_after_their_files():
+    assert name_forecasts(["a/f.zarr"], []) == "a/f.zarr"
+    assert list(name_forecasts(["a/f.zarr", "g.nc"], [])) == ["f", "g"]
+    assert list(name_forecasts(["a/f.nc", "b/f.nc"], [])) == ["a/f.nc", "b/f.nc"]
+    with pytest.raises(UserError, match="--names"):
+        name_forecasts(["f.nc", "g.nc"], ["new"])

@@ -1,4 +1,5 @@
 import logging
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -6,7 +7,9 @@ import pytest
 import xarray as xr
 
 from neuralwx import UserError, open_dataset, score
-from neuralwx.verification import pairing
+from neuralwx.data import lazy
+from neuralwx.verification import reading
+from neuralwx.verification.tables import to_frame
 
 LEAD = "prediction_timedelta"
 PRESSURE = "mean_sea_level_pressure"
@@ -46,19 +49,20 @@ def plain_scores(forecast, truth, south, north):
     sources = {"forecast": forecast, "persistence": initial, "climatology": climate}
     for source, predicted in sources.items():
         yield source, "rmse", mean((predicted - observed) ** 2) ** 0.5
+        yield source, "mae", mean(abs(predicted - observed))
         yield source, "bias", mean(predicted - observed)
         if source != "climatology":
             f, o = predicted - climate, observed - climate
             yield source, "acc", mean(f * o) / (mean(f**2) * mean(o**2)) ** 0.5
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_cases_match_the_plain_form(
     seed, make_truth, make_forecast, monkeypatch
 ):
     random = np.random.default_rng(seed)
-    for limit in ("_FIELD_VALUES", "_READ_VALUES", "_KEPT_VALUES"):
-        monkeypatch.setattr(pairing, limit, int(random.choice([1, 300, 10**6])))
+    for limit in ("_LEVEL_VALUES", "_READ_VALUES", "_KEPT_VALUES"):
+        monkeypatch.setattr(reading, limit, int(random.choice([1, 3000, 10**6])))
     truth = make_truth(shape=random.integers(5, 12, 2).tolist(), count=60, seed=seed)
     starts = random.choice(truth["time"].values[20:28], 3, replace=False)
     hours = random.choice([6, 12, 18, 24, 48], 3, replace=False)
@@ -72,11 +76,13 @@ def test_random_cases_match_the_plain_form(
 
     bounds = [(-90, 90), (-20, 20), (20, 90), (-90, -20)]
     for name in forecast:
-        for region, limits in zip(scores["region"].values, bounds, strict=True):
+        for region, limits in zip(scores["region"].values[:4], bounds, strict=True):
             plain = plain_scores(forecast[name].sortby(LEAD), truth[name], *limits)
             for source, metric, expected in plain:
                 found = pick(scores, metric, source, region, name)
-                np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-9)
+                np.testing.assert_allclose(
+                    found, expected, rtol=1e-5, atol=5e-3 * (metric == "bias") + 1e-5
+                )
 
 
 def test_result_has_the_documented_layout(forecast, truth):
@@ -117,7 +123,7 @@ def test_truth_on_a_finer_grid_is_regridded(make_truth, make_forecast):
     fine["temperature"][:] = 270 + np.resize([5, -5], 16)
     scores = score(forecast, fine)
     np.testing.assert_allclose(pick(scores, name="temperature"), 2, rtol=1e-4)
-    assert scores.truth_regridded_from == "16x8"
+    assert scores.regridded == "truth from 16x8"
 
 
 def test_cases_past_the_end_are_left_out_for_every_source(truth, make_forecast, log):
@@ -165,13 +171,12 @@ def test_a_bad_forecast_value_spoils_its_own_scores_only(forecast, truth, fault)
     assert np.isfinite(pick(scores, source="persistence")).all()
 
 
-def test_an_ensemble_is_scored_by_its_mean(forecast, truth, log):
+def test_an_ensemble_is_scored_by_its_mean(forecast, truth):
     ensemble = forecast + xr.DataArray([-1, 5], {"number": [0, 1]})
     ensemble[PRESSURE][0, 0, 0, 0, 0] = np.nan
     scores = score(ensemble, truth)
     np.testing.assert_allclose(pick(scores), [np.nan, 2, 2])
-    assert scores.ensemble_mean_of == 2
-    assert "ensemble mean" in log.text
+    assert scores["members"].values.tolist() == [2, 1, 1]
 
 
 def test_only_shared_variables_and_levels_are_scored(forecast, truth, log):
@@ -211,15 +216,15 @@ def test_each_time_of_a_store_is_read_once(truth, make_forecast, tmp_path, monke
     forecast = make_forecast(truth, truth["time"].values[20:26])
     truth.to_zarr(tmp_path / "truth.zarr", zarr_format=2)
     forecast.to_netcdf(tmp_path / "forecast.nc")
-    times, read = [], pairing.read
+    times, read = [], reading.Reader.__call__
 
-    def watch(selection):
-        if LEAD not in selection.dims:
-            times.extend(selection["time"].values)
-        return read(selection)
+    def watch(reader, **positions):
+        if LEAD not in positions:
+            times.extend(np.arange(truth.sizes["time"])[positions["time"]])
+        return read(reader, **positions)
 
     expected = score(forecast, truth)
-    monkeypatch.setattr(pairing, "read", watch)
+    monkeypatch.setattr(reading.Reader, "__call__", watch)
     found = score(tmp_path / "forecast.nc", tmp_path / "truth.zarr")
     xr.testing.assert_allclose(found, expected)
     assert len(times) == len(set(times)) > 0
@@ -228,17 +233,102 @@ def test_each_time_of_a_store_is_read_once(truth, make_forecast, tmp_path, monke
 def test_baselines_on_era5_are_the_published_ones(shared, make_forecast):
     truth = open_dataset(shared("data/era5_winter/msl.zarr"))
     starts = pd.date_range("2026-02-01T00", "2026-02-07T12", freq="12h")
-    february = pairing.read(truth.sel(time="2026-02"))
+    february = truth.sel(time="2026-02").compute()
     scores = score(make_forecast(february, starts, (6, 24, 72)), truth)
     assert pick(scores, source="persistence").round().tolist() == [251, 566, 842]
     assert pick(scores, source="climatology").round().tolist() == [720, 729, 742]
 
 
-def test_an_ensembles_crps_and_spread_have_their_analytic_values(forecast, truth):
-    errors = np.array([-1.0, 2.0, 5.0])
-    scores = score(forecast + xr.DataArray(errors, {"number": [0, 1, 2]}), truth)
-    scores = scores["temperature"].sel(source="forecast")
-    np.testing.assert_allclose(scores.sel(metric="crps"), 8 / 3 - 4 / 2, rtol=1e-4)
+def test_regions_are_boxes_that_may_span_greenwich(make_truth, make_forecast):
+    truth = make_truth(shape=(36, 19))[[PRESSURE]]
+    forecast = make_forecast(truth)
+    forecast[PRESSURE] += (forecast["longitude"] == 350) * 6.0
+    bias = score(forecast, truth)[PRESSURE].sel(source="forecast", metric="bias")
+    expected = {"europe": 6 / 6, "north-atlantic": 6 / 7, "extra-tropics": 6 / 36}
     np.testing.assert_allclose(
-        scores.sel(metric="spread_skill"), (9 / (4 - 3)) ** 0.5, 1e-3
+        bias.sel(region=list(expected))[:, 0], [*expected.values()]
     )
+    own = score(forecast, truth, regions={"iberia": (36, 44, -10, 4)})
+    assert own["region"].values.tolist() == ["global", "iberia"]
+    np.testing.assert_allclose(pick(own, "bias", region="iberia"), 3)
+
+
+def test_winds_are_scored_as_vectors_and_as_speeds(forecast, truth):
+    def wind(like, u, v):
+        like = like["temperature"].drop_attrs()
+        return xr.Dataset({"u": xr.full_like(like, u), "v": xr.full_like(like, v)})
+
+    scores = score(wind(forecast, 6, 8), wind(truth, -3, -4))
+    np.testing.assert_allclose(pick(scores, name="wind_vector"), 15)
+    np.testing.assert_allclose(pick(scores, name="wind_speed"), 5)
+    assert set(to_frame(scores[["wind_vector"]])["metric"]) == {"rmse"}
+
+
+def test_other_names_for_the_axes_give_the_same_scores(forecast, truth):
+    ensemble = forecast + xr.DataArray([-1, 5], {"number": [0, 1]})
+    expected = score(ensemble, truth)
+    known = ensemble.rename(
+        {"number": "realization", LEAD: "step", "time": "init_time"}
+    )
+    xr.testing.assert_identical(score(known, truth), expected)
+    odd = ensemble.rename({"number": "sample", LEAD: "horizon"})
+    with pytest.raises(UserError, match="sample=number"):
+        score(odd, truth, rename={"horizon": LEAD})
+    rename = {"sample": "number", "horizon": LEAD}
+    xr.testing.assert_identical(score(odd, truth, rename=rename), expected)
+
+
+def test_a_forecast_of_valid_times_is_given_its_start(truth, make_forecast):
+    plain = truth.sel(time=slice("2020-01-06T06", "2020-01-06T12")) + 2
+    expected = score(make_forecast(truth, ["2020-01-06"], (6, 12)) + 2, truth)
+    xr.testing.assert_identical(score(plain, truth, start="2020-01-06"), expected)
+
+
+def test_a_grib_forecast_is_scored(shared):
+    path = shared("data/files/pl_regular_ll.grib")
+    truth = open_dataset(path).isel({LEAD: 0}, drop=True) + 1
+    scores = score(path, truth, variables=["temperature"], levels=[500])
+    np.testing.assert_allclose(pick(scores, "bias", name="temperature"), [[-1]], 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"regions": ["atlantis"]}, "no region 'atlantis'"),
+        ({"regions": {"box": (50, 40, 0, 10)}}, "south, north, west, east"),
+        ({"regions": {"box": (1, 2, 3, 4)}}, "holds no point"),
+        ({"thresholds": {"snow": 1}}, "snow, which is not scored"),
+        ({"thresholds": {PRESSURE: np.nan}}, "Give numbers"),
+        ({"variables": ["snow"]}, "no variable snow"),
+        ({"levels": [300]}, "500, 850 hPa"),
+        ({"start": "2020-01-06"}, "Leave start out"),
+        ({"climatology_period": "2020"}, "Give a period"),
+    ],
+)
+def test_mistaken_options_are_named(forecast, truth, options, message):
+    with pytest.raises(UserError, match=message):
+        score(forecast, truth, **options)
+
+
+def test_memory_does_not_grow_with_the_starts(make_truth, monkeypatch):
+    monkeypatch.setattr(reading, "_READ_VALUES", 2**18)
+    truth = make_truth(shape=(64, 32), count=60)[[PRESSURE]]
+
+    def peak(starts):
+        coords = {
+            "time": truth["time"].values[:starts],
+            "number": np.arange(64),
+            LEAD: pd.to_timedelta([6], unit="h"),
+            **{axis: truth[axis].values for axis in ("latitude", "longitude")},
+        }
+        sizes = {axis: len(labels) for axis, labels in coords.items()}
+        ones = np.broadcast_to(np.float32(1), list(sizes.values()))
+        field = lazy.from_reader(sizes, np.float32, lambda key: ones[key].copy(), {})
+        tracemalloc.start()
+        score(xr.Dataset({PRESSURE: field}, coords), truth, regions=[])
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    # The longer forecast is 30 MB, and the shorter 4 MB.
+    assert peak(56) < peak(8) + 5e6

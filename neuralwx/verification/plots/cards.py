@@ -8,7 +8,7 @@ from matplotlib.patches import Rectangle
 
 from neuralwx.data.channels import Channel
 from neuralwx.errors import UserError
-from neuralwx.verification.plots.style import WIDTH
+from neuralwx.verification.plots.style import WIDTH, Plot
 from neuralwx.verification.scorecards import Scorecard
 from neuralwx.verification.scores import Verification
 
@@ -30,7 +30,7 @@ def scorecard(
     if not others or against not in (None, *others):
         raise UserError(f"against is {against!r}. The other sources are {others}.")
     card = Scorecard.of(verification, against or others[0], channels)
-    figure = Figure(figsize=(WIDTH, _ROW * (len(card.rows) + 4)))
+    figure = Plot(figsize=(WIDTH, _ROW * (len(card.rows) + 4)))
     axes = figure.add_axes((_LABELS, 0, 0.99 - _LABELS, 1))
     stride = len(card.hours) + 0.4
     axes.set(xlim=(0, stride * len(card.regions)), ylim=(len(card.rows) + 0.5, -3.5))

@@ -21,7 +21,7 @@ def coastlines() -> Float[np.ndarray, "point 2"]:
         level, area, count, _, _, offset, *_ = row.split()
         if level in _SHORES and float(area) > _SMALLEST_KM2:
             line = np.frombuffer(points, "<f4", 2 * int(count), int(offset))
-            lines += [line.reshape(-1, 2), [[np.nan, np.nan]]]
+            lines += [line.reshape(-1, 2), np.full((1, 2), np.nan)]
     coast = np.concatenate(lines)
     # Polygons are closed along the date line and through the pole, which are no coasts.
     coast[(np.abs(coast[:, 0]) == 180) | (coast[:, 1] == -90)] = np.nan

@@ -51,7 +51,7 @@ def skill_curves(
     hours = lead_hours(field)
     in_days = hours.max() > 120
     leads = hours / 24 if in_days else hours
-    marks = {"marker": "o" if len(leads) <= 16 else "", "markersize": 3}
+    marker = "o" if len(leads) <= 16 else ""
     members = field["members"].to_series()
     figure, panels = row_of_panels(len(metrics))
     for metric, axes in zip(metrics, panels, strict=True):
@@ -61,18 +61,19 @@ def skill_curves(
         for position, (source, count) in enumerate(members.items()):
             style = line_style(str(source), position)
             if is_defined(metric, str(source), count, region):
-                axes.plot(leads, curves[position], **marks, **style)
+                axes.plot(leads, curves[position], marker=marker, markersize=3, **style)
             if metric == "rmse" and count > 1 and "spread" in known:
                 spread = field.sel(metric="spread").values[position] * factor
-                axes.plot(leads, spread, "-.", color=style["color"], linewidth=1.1)
-                title = "RMSE of mean; spread (-·-)"
+                style |= {"label": f"{source}: spread", "linewidth": 1.1}
+                axes.plot(leads, spread, "-.", **style)
+                title = "RMSE of the mean, and spread"
         label(axes, title, "Lead (days)" if in_days else "Lead (hours)", units)
-        axes.set_xlim(left=0)
+        axes.set_xlim(0, 1.04 * leads.max() or 1)
         steps = [1, 2, 5, 10] if in_days else [1, 1.2, 2.4, 3, 6, 10]
         axes.xaxis.set_major_locator(ticker.MaxNLocator(5, steps=steps, integer=True))
         axes.yaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
         _scale_metric(axes, metric, curves)
-    legend(panels[0])
+    legend(figure)
     return figure
 
 
@@ -107,7 +108,7 @@ def rank_histograms(
         axes.set_xticks([0, 0.5, 1], ["below all", "median", "above all"])
         lead = f"Truth among members at {lead_hours(data):g} h"
         label(axes, channel.title, lead, "Relative frequency")
-    legend(panels[0], loc="upper center")
+    legend(figure)
     return figure
 
 
@@ -135,7 +136,7 @@ def power_spectra(
         units = display_units(np.ones(1), field.attrs.get("units", ""))[1]
         x = f"Zonal wavenumber, at {lead_hours(data):g} h"
         label(axes, channel.title, x, f"log₁₀ power, {units}".rstrip(", "))
-    legend(panels[0], loc="lower left")
+    legend(figure)
     return figure
 
 

@@ -1,6 +1,7 @@
 """Maps with coastlines."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -16,7 +17,7 @@ from neuralwx.errors import UserError
 from neuralwx.geometry.grids import latitude_edges
 from neuralwx.verification.display import display_units
 from neuralwx.verification.plots.coastlines import coastlines
-from neuralwx.verification.plots.style import WIDTH, label
+from neuralwx.verification.plots.style import WIDTH, Plot, label
 
 # Bands of colour read like contours; an odd number leaves a neutral one about zero.
 _BANDS = 17
@@ -114,7 +115,7 @@ def _draw(
     height = _ABOVE + map_width / 2 + _BELOW
     rows = math.ceil(len(fields) / columns)
     size = np.array([columns * width, rows * height + _HEADING * bool(title)])
-    figure = Figure(figsize=tuple(size))
+    figure = Plot(figsize=tuple(size))
     if title:
         figure.suptitle(title, y=1 - 0.08 / size[1], fontsize=12, parse_math=False)
 
@@ -149,7 +150,9 @@ def _draw_map(axes: Axes, bar: Axes, field: xr.DataArray, scale: _Scale) -> None
     axes.set(xlim=(x[0], x[-1]), ylim=(y[0], y[-1]))
     for axis, signs in ((axes.xaxis, "WE"), (axes.yaxis, "SN")):
         axis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 4.5, 9, 10]))
-        axis.set_major_formatter(lambda x, _, signs=signs: _degrees(x, signs))
+        axis.set_major_formatter(
+            ticker.FuncFormatter(functools.partial(_degrees, signs))
+        )
     axes.tick_params(labelsize=7, length=2)
     axes.figure.colorbar(
         image,
@@ -163,6 +166,6 @@ def _draw_map(axes: Axes, bar: Axes, field: xr.DataArray, scale: _Scale) -> None
     bar.set_xlabel(units, fontsize=8, labelpad=1, parse_math=False)
 
 
-def _degrees(angle: float, signs: str) -> str:
+def _degrees(signs: str, angle: float, position: int) -> str:
     angle = (angle + 180) % 360 - 180
     return f"{abs(angle):g}°" + ("" if angle % 180 == 0 else signs[int(angle > 0)])

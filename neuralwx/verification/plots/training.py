@@ -52,7 +52,7 @@ def training_curves(history: History) -> Figure:
         for split, (name, colour) in _SPLITS.items():
             if len(rows := evaluations[evaluations["split"] == split]):
                 panels[1].plot(rows["step"], rows["loss"], ".-", c=colour, label=name)
-        legend(panels[1])
+        legend(figure)
         _label_loss(panels[1], "Evaluation loss", evaluations["loss"])
     if len(rates):
         panels[-1].plot(rates["step"], rates["learning_rate"], color=BLUE)
