@@ -38,13 +38,9 @@ def run(rounds: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         _write(folder)
-        peers = {
-            f"weatherbenchX_{leads}_leads_a_chunk": functools.partial(
-                _theirs, folder, leads
-            )
-            for leads in (1, _LEADS)
-            if importlib.util.find_spec("weatherbenchX")
-        }
+        peers = {}
+        if importlib.util.find_spec("weatherbenchX"):
+            peers["weatherbenchX"] = functools.partial(_theirs, folder)
         result = race(functools.partial(_ours, folder), peers, rounds, 1e-5)
         peaks = {}
         for repeats in _REPEATS:
@@ -116,11 +112,11 @@ def _ours(folder: Path) -> Side:
     return Side(functools.partial(_verify, folder), outputs)
 
 
-def _theirs(folder: Path, leads_per_chunk: int) -> Side:
+def _theirs(folder: Path) -> Side:
     from benchmarks import evaluate_peer as peer
 
     def call() -> dict[str, xr.DataArray]:
-        # Without dask, which is slower here.
+        # Without dask, which is no faster here.
         forecast, truth, climatology = (
             xr.open_zarr(folder / f"{name}.zarr", chunks=None)
             for name in ("forecast", "truth", "climatology")
@@ -129,12 +125,10 @@ def _theirs(folder: Path, leads_per_chunk: int) -> Side:
             forecast,
             truth,
             peer.deterministic_metrics(climatology) | peer.ensemble_metrics(),
-            leads_per_chunk=leads_per_chunk,
             threads=os.cpu_count() or 1,
         )
 
-    # Their arrays are hidden from the race, which would convert them.
-    return Side(lambda: call().items, lambda items: _arrays(dict(items())))
+    return Side(lambda: _arrays(call()), dict)
 
 
 def _peak_mib(folder: Path, repeats: int) -> int:

@@ -1,7 +1,6 @@
 """WeatherBench-X's values of our metrics, for the benchmark and the parity tests."""
 
-import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -67,28 +66,27 @@ def evaluate(
     truth: xr.Dataset,
     metrics: Metrics,
     aggregator: aggregation.Aggregator = BY_REGION,
-    leads_per_chunk: int = 1000,
     threads: int = 1,
 ) -> dict[str, xr.DataArray]:
-    """`METRIC.VARIABLE`, from chunks of one start, as their Beam pipeline would go."""
+    """`METRIC.VARIABLE`, from chunks of one start, as their Beam pipeline would go.
+
+    Chunks of one lead each take them three times as long.
+    """
     predictions = xarray_loaders.PredictionsFromXarray(ds=forecast)
     targets = xarray_loaders.TargetsFromXarray(ds=truth[list(forecast)])
     for loader in (predictions, targets):
         loader.maybe_prepare_dataset()
 
-    def add_up(chunk: Iterable[np.ndarray]) -> aggregation.AggregationState:
+    def add_up(start: np.ndarray) -> aggregation.AggregationState:
+        chunk = start, forecast["prediction_timedelta"].values
         statistics = base.compute_unique_statistics_for_all_metrics(
             metrics, predictions.load_chunk(*chunk), targets.load_chunk(*chunk)
         )
         return aggregator.aggregate_statistics(statistics)
 
-    leads = forecast["prediction_timedelta"].values
-    chunks = itertools.product(
-        forecast["time"].values[:, None],
-        np.split(leads, range(leads_per_chunk, len(leads), leads_per_chunk)),
-    )
+    starts = forecast["time"].values[:, None]
     # BLAS's own threads would fight with these, as they would with ours.
     with threadpool_limits(1, "blas"), ThreadPoolExecutor(threads) as pool:
-        state = aggregation.AggregationState.sum(pool.map(add_up, chunks))
+        state = aggregation.AggregationState.sum(pool.map(add_up, starts))
     values = state.metric_values(metrics).rename(lead_time="prediction_timedelta")
     return {str(name): x for name, x in values.items()}

@@ -62,10 +62,15 @@ def write_csv(path: Path, scores: xr.Dataset) -> None:
 def write_netcdf(
     path: Path, scores: xr.Dataset, groups: Mapping[str, xr.Dataset]
 ) -> None:
-    """The scores at the root, and each of `groups` that is not empty under its name."""
+    """The scores at the root, and each of `groups` that is not empty under its name.
+
+    A group's sources are not the root's, so that axis gets a name of its own.
+    """
     _with_legal_names(scores).to_netcdf(path, engine="netcdf4")
     for name, data in groups.items():
         if data and all(data.sizes.values()):
+            if "source" in data.dims:
+                data = data.rename(source=f"{name}_source")
             _with_legal_names(data).to_netcdf(path, "a", group=name, engine="netcdf4")
 
 

@@ -117,9 +117,9 @@ def test_command_compares_forecasts_whose_names_stay_text(
     assert sources == {"<script>$_$", "'=1+1", "persistence", "climatology"}
     assert (variables, regions) == ({variable}, {"global", "tropics"})
     assert {"crps", "crps_biased", "brier>100000"} < metrics
-    groups = xr.open_groups(tmp_path / "out/scores.nc")
-    assert set(groups) == {"/", "/scorecard", "/rank_histograms", "/spectra"}
-    (card,) = groups["/scorecard"].sel(against="=1+1", metric="rmse").values()
+    groups = xr.open_datatree(tmp_path / "out/scores.nc")
+    assert set(groups.children) == {"scorecard", "rank_histograms", "spectra"}
+    (card,) = groups["scorecard"].dataset.sel(against="=1+1", metric="rmse").values()
     assert card.values == pytest.approx(1 - 4)
 
 
@@ -129,3 +129,13 @@ def test_forecasts_are_named_after_their_files():
     assert list(name_forecasts(["a/f.nc", "b/f.nc"], [])) == ["a/f.nc", "b/f.nc"]
     with pytest.raises(UserError, match="--names"):
         name_forecasts(["f.nc", "g.nc"], ["new"])
+
+
+def test_a_lone_case_with_no_baseline_on_a_tiny_grid_is_reported(
+    make_truth, make_forecast, tmp_path
+):
+    truth = make_truth(shape=(4, 3), count=1)[[PRESSURE]]
+    forecast = make_forecast(truth, ["2019-12-31"], [24]) + 2
+    scores = evaluate(forecast, truth, tmp_path / "a" / "b")
+    assert scores["source"].values.tolist() == ["forecast"]
+    assert "Scorecard" not in (tmp_path / "a/b/report.html").read_text(encoding="utf-8")

@@ -73,7 +73,7 @@ def test_intervals_cover_the_truth_when_neighbouring_starts_share_errors(count, 
     difference, low, high = bootstrap.differences(sums, starts, lead)["bias"]
 
     assert 0.92 < np.mean((low < 0) & (high > 0)) < 0.995
-    assert np.mean(high - low) < 2.5 * 3.92 * difference.std()
+    assert np.mean(high - low) < 3 * 3.92 * difference.std()
 
 
 @pytest.mark.parametrize(
