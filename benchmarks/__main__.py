@@ -20,6 +20,7 @@ BENCHMARKS = {
     "loader": "loader:run",
     "preparation": "preparation:scaling",
     "streaming": "streaming:run",
+    "evaluate": "evaluate:run",
     "presets": "presets:run",
     "accelerator": "accelerator:run",
     "accelerator-graphcast-train": "accelerator_peers:graphcast_train",
