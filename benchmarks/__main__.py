@@ -13,6 +13,7 @@ from benchmarks import (
     graphcast,
     loader,
     neuralgcm,
+    particles,
     preparation,
     presets,
 )
@@ -26,6 +27,8 @@ BENCHMARKS = {
     "gencast-train-wide": gencast.wide_train,
     "gencast-scaling": gencast.scaling,
     "neuralgcm-forecast": neuralgcm.forecast,
+    "particles-train": particles.train,
+    "particles-rollout": particles.scaling,
     "loader": loader.run,
     "preparation": preparation.scaling,
     "presets": presets.run,

@@ -1,6 +1,6 @@
 """Interaction networks (Battaglia et al. 2016) on a list of edges."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,37 @@ class Constant(nnx.Variable):
     """
 
 
+class EdgeList(NamedTuple):
+    """Directed edges sorted by receiver, which a compiled function may have found."""
+
+    senders: Int[Array, " edge"]
+    receivers: Int[Array, " edge"]
+    receiver_count: int
+
+    def from_senders(
+        self, nodes: Float[Array, "sender width"]
+    ) -> Float[Array, "edge width"]:
+        return gather(nodes, self.senders)
+
+    def from_receivers(
+        self, nodes: Float[Array, "receiver width"]
+    ) -> Float[Array, "edge width"]:
+        return gather(nodes, self.receivers, is_sorted=True)
+
+    def sum_to_receivers(
+        self, messages: Float[Array, "edge width"]
+    ) -> Float[Array, "receiver width"]:
+        return jax.ops.segment_sum(
+            widen(messages),
+            self.receivers,
+            self.receiver_count,
+            indices_are_sorted=True,
+            mode="promise_in_bounds",
+        ).astype(messages.dtype)
+
+
 class Edges(nnx.Module):
-    """Directed edges and their features, sorted by receiver."""
+    """The edges of a fixed graph and their features, sorted by receiver."""
 
     def __init__(
         self,
@@ -89,15 +118,14 @@ class Edges(nnx.Module):
     def from_senders(
         self, nodes: Float[Array, "sender width"]
     ) -> Float[Array, "edge width"]:
-        return gather(extended(nodes, self.sender_halo), self.senders[...])
+        return self._listed().from_senders(extended(nodes, self.sender_halo))
 
     def from_receivers(
         self, nodes: Float[Array, "receiver width"]
     ) -> Float[Array, "edge width"]:
         if self.degree:
             return jnp.repeat(nodes, self.degree, axis=0)
-        nodes = extended(nodes, self.receiver_halo)
-        return gather(nodes, self.receivers[...], is_sorted=True)
+        return self._listed().from_receivers(extended(nodes, self.receiver_halo))
 
     def sum_to_receivers(
         self, messages: Float[Array, "edge width"]
@@ -105,16 +133,13 @@ class Edges(nnx.Module):
         if self.degree:
             total = widen(messages).reshape(self.receiver_count, self.degree, -1).sum(1)
         else:
-            total = jax.ops.segment_sum(
-                widen(messages),
-                self.receivers[...],
-                self.receiver_count,
-                indices_are_sorted=True,
-                mode="promise_in_bounds",
-            )
+            total = self._listed().sum_to_receivers(widen(messages))
         if self.receiver_halo is not None:
             total = self.receiver_halo.fold(total)
         return total.astype(messages.dtype)
+
+    def _listed(self) -> EdgeList:
+        return EdgeList(self.senders[...], self.receivers[...], self.receiver_count)
 
 
 def extended(nodes: Array, halo: Halo | None) -> Array:
@@ -174,20 +199,39 @@ class Interaction(nnx.Module):
 
     def __call__(
         self,
-        edges: Edges,
+        edges: Edges | EdgeList,
         projected_edges: Float[Array, "edge width"],
         senders: Float[Array, "sender width"],
         receivers: Float[Array, "receiver width"],
         condition: Condition = None,
     ) -> tuple[Float[Array, "receiver width"], Float[Array, "edge width"]]:
         """The updated receivers, and the messages μ."""
+        messages = self.messages(edges, projected_edges, senders, receivers, condition)
+        total = edges.sum_to_receivers(messages)
+        return self.update(receivers, total, condition), messages
+
+    def messages(
+        self,
+        edges: Edges | EdgeList,
+        projected_edges: Float[Array, "edge width"],
+        senders: Float[Array, "sender width"],
+        receivers: Float[Array, "receiver width"],
+        condition: Condition = None,
+    ) -> Float[Array, "edge width"]:
         projected = projected_edges + edges.from_senders(
             self.edge_mlp.project(1, senders)
         )
         if self.reads_receivers:
             projected += edges.from_receivers(self.edge_mlp.project(2, receivers))
-        messages = self.edge_mlp.finish(projected, condition)
-        total = edges.sum_to_receivers(messages) / self.divisor
+        return self.edge_mlp.finish(projected, condition)
+
+    def update(
+        self,
+        receivers: Float[Array, "receiver width"],
+        total: Float[Array, "receiver width"],
+        condition: Condition = None,
+    ) -> Float[Array, "receiver width"]:
+        """The receivers, given the sum of what their edges bring."""
         return receivers + self.node_mlp(
-            receivers, total, condition=condition
-        ), messages
+            receivers, total / self.divisor, condition=condition
+        )

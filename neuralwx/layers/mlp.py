@@ -1,6 +1,6 @@
 """The multilayer perceptron from which the graph networks are built."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from neuralwx.layers.linear import initial_kernel, keeping_products, matmul, wid
 
 
 class MLP(nnx.Module):
-    """LayerNorm(Linear(swish(Linear([x₁, x₂, …])))), in the precision of its inputs.
+    """LayerNorm(Linear(activation(Linear([x₁, x₂, …])))), in its inputs' precision.
 
     The first matrix is kept as one block for each input. Nothing is concatenated, and
     a caller can `project` an input where it is small, on nodes rather than edges, and
@@ -26,11 +26,13 @@ class MLP(nnx.Module):
         *,
         hidden_layers: int = 1,
         output_width: int | None = None,
+        activation: Callable[[Array], Array] = jax.nn.silu,
         layer_norm: bool = True,
         condition_width: int = 0,
         rngs: nnx.Rngs,
     ):
         widths = [width] * hidden_layers + [output_width or width]
+        self.activation = activation
         self.input_kernels = nnx.List(
             [initial_kernel(n, width, sum(input_widths), rngs) for n in input_widths]
         )
@@ -77,5 +79,5 @@ class MLP(nnx.Module):
             biases[-1] -= biases[-1].mean()
         x = widen(projected) + biases[0]
         for kernel, bias in zip(kernels, biases[1:], strict=True):
-            x = widen(matmul(jax.nn.silu(x).astype(dtype), kernel)) + bias
+            x = widen(matmul(self.activation(x).astype(dtype), kernel)) + bias
         return (standardize(x) * scale + offset if self.norm else x).astype(dtype)
