@@ -1,8 +1,8 @@
 """The particle network at PhysicsNeMo's size, in float32, graph building included."""
 
+import dataclasses
 import functools
 import importlib.util
-import statistics
 from typing import Any
 
 import jax
@@ -11,9 +11,12 @@ from flax import nnx
 from scipy.spatial import KDTree
 
 from benchmarks.race import Side, race
+from neuralwx.experiments.particles.experiment import SPARE_EDGES
 from neuralwx.experiments.particles.model import NetworkOptions, ParticleNetwork
 from neuralwx.experiments.particles.neighbours import with_room
-from neuralwx.experiments.particles.objective import AccelerationLoss, Window
+from neuralwx.experiments.particles.objective import AccelerationLoss
+from neuralwx.experiments.particles.rollouts import Forecaster
+from neuralwx.experiments.particles.scenes import Window
 from neuralwx.experiments.particles.world import GIVEN, WINDOW, Box, World
 from neuralwx.parallel.compilation import jit
 from neuralwx.parallel.mesh import create_mesh
@@ -23,6 +26,7 @@ from neuralwx.training.update import loss_and_gradients
 RADIUS = 0.015
 # A particle then has about 8 edges, as in DeepMind's Water.
 _SPACING = 0.0091
+_ROLLOUT_STEPS = 2
 _PEER_SETTINGS = {
     "physicsnemo": {"concat_trick": False, "compiled": False},
     "physicsnemo_concat_trick": {"concat_trick": True, "compiled": False},
@@ -44,6 +48,19 @@ def train(rounds: int, particles: int = 2000) -> dict[str, Any]:
     return result | {"edges": _edge_count(pool(particles)[1])}
 
 
+def scaling(rounds: int) -> dict[str, Any]:
+    """`growth` is a rollout step's time for each particle at 20,000 over that at 2,000."""
+    sizes = 2000, 6000, 20_000
+    sides = {str(size): functools.partial(_rollout, size) for size in sizes}
+    seconds = race(sides.pop("2000"), sides, rounds, 0)["seconds"].values()
+    each = np.divide(list(seconds), sizes) / _ROLLOUT_STEPS
+    return {
+        "growth": round(each[-1] / each[0], 2),
+        "particles": sizes,
+        "seconds_per_step": (each * sizes).round(4).tolist(),
+    }
+
+
 def pool(particles: int) -> tuple[World, Window]:
     """A square of water on a jittered lattice, in the corner of a box."""
     rng, side = np.random.default_rng(0), int(np.ceil(particles**0.5))
@@ -60,7 +77,9 @@ def pool(particles: int) -> tuple[World, Window]:
 
 
 def network(world: World) -> ParticleNetwork:
-    return ParticleNetwork(NetworkOptions(), world, rngs=nnx.Rngs(0))
+    return ParticleNetwork(
+        NetworkOptions(), dataclasses.asdict(world), rngs=nnx.Rngs(0)
+    )
 
 
 def _near_the_radius(positions: np.ndarray) -> np.ndarray:
@@ -77,7 +96,7 @@ def _edge_count(window: Window) -> int:
 def _train(particles: int) -> Side:
     world, window = pool(particles)
     model, mesh = network(world), create_mesh(devices=jax.devices()[:1])
-    objective = AccelerationLoss(with_room(_edge_count(window), 0.05))
+    objective = AccelerationLoss(with_room(_edge_count(window), SPARE_EDGES))
     step = functools.partial(loss_and_gradients, objective, mesh, 0)
     batch = jax.device_put(jax.tree.map(lambda x: x[None], window))
     keys = jax.random.split(jax.random.key(0), 1)
@@ -87,4 +106,14 @@ def _train(particles: int) -> Side:
         lambda: compiled(*arguments),
         lambda result: {"loss": result[0][0], **result[1]},
         compiled,
+    )
+
+
+def _rollout(particles: int) -> Side:
+    world, window = pool(particles)
+    forecaster = Forecaster(network(world))
+    # Scenes of different sizes have no outputs to compare.
+    return Side(
+        lambda: forecaster.roll_out(*window, _ROLLOUT_STEPS),
+        lambda path: {"is_finite": np.array(float(np.isfinite(path).all()))},
     )

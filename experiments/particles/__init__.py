@@ -1,1 +1,1 @@
-"""x"""
+"""A learned particle simulator. See `docs/particles.md`."""

@@ -5,6 +5,7 @@ It is the Lagrangian MeshGraphNet (Pfaff et al. 2021; Sanchez-Gonzalez et al. 20
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from neuralwx.errors import UserError
+from neuralwx import UserError
 from neuralwx.layers.linear import widen
 from neuralwx.layers.message_passing import EdgeList, Interaction
 from neuralwx.layers.mlp import MLP
@@ -78,15 +79,18 @@ class ParticleNetwork(nnx.Module):
       rematerialize: compute each round again for the gradient, to save memory.
     """
 
+    Options = NetworkOptions
+
     def __init__(
         self,
         options: NetworkOptions,
-        world: World,
+        facts: Mapping[str, Any],
         *,
         dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
     ):
-        self.options, self.world, self.dtype = options, world, dtype
+        self.options, self.dtype = options, dtype
+        self.world = world = World.from_facts(facts)
         self.rematerialize = False
         axes, width = world.box.dimensions, options.width
         mlp: dict[str, Any] = {
@@ -138,7 +142,9 @@ class ParticleNetwork(nnx.Module):
         latents += layer.messages(edges, layer.project_edges(latents), nodes, nodes)
         total = edges.sum_to_receivers(latents)
         if self.options.aggregation == "mean":
-            total /= jnp.maximum(edges.sum_to_receivers(jnp.ones_like(latents[:, :1])), 1)
+            total /= jnp.maximum(
+                edges.sum_to_receivers(jnp.ones_like(latents[:, :1])), 1
+            )
         return layer.update(nodes, total), latents
 
     def node_features(

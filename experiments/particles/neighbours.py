@@ -1,15 +1,16 @@
 """The pairs of particles within a radius, found on the device with a cell list."""
 
+import functools
 import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from .world import Box
+from .world import PADDING, Box, World
 
 # Cells are a little wider than the radius, so that rounding hides no neighbour.
 _CELL_WIDTH = 1.01
@@ -66,10 +67,19 @@ def find_neighbours(
 
     rounds, unused = sizes.max(), jnp.full(capacity, count, jnp.int32)
     degrees = jax.lax.fori_loop(0, rounds, add_degrees, jnp.zeros(count, jnp.int32))
-    ends = jnp.cumsum(degrees)
+    ends = jnp.cumsum(degrees, dtype=jnp.int32)
     senders, _ = jax.lax.fori_loop(0, rounds, add_senders, (unused, ends - degrees))
     receivers = jnp.cumsum(jnp.zeros_like(unused).at[ends].add(1, mode="drop"))
     return Neighbours(senders, receivers, ends[-1])
+
+
+def count_edges(world: World, positions: Any, types: Any) -> int:
+    return int(_count_edges(world.box, world.radius, positions, types != PADDING))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _count_edges(box: Box, radius: float, positions: Array, is_present: Array) -> Array:
+    return find_neighbours(box, radius, positions, is_present, 1).needed
 
 
 def with_room(edges: float, spare: float = 0.25) -> int:

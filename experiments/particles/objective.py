@@ -1,7 +1,6 @@
 """The error of one step's accelerations, from inputs with random-walk noise."""
 
 import dataclasses
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +11,8 @@ from neuralwx.metrics import Mean, Metrics
 from neuralwx.parallel.mesh import map_over
 
 from .model import ParticleNetwork, State
+from .scenes import Window
 from .world import GIVEN, HISTORY
-
-
-class Window(NamedTuple):
-    """The given frames and the next. A batch has one more axis in front."""
-
-    positions: Float[Array | np.ndarray, "*batch frame particle axis"]
-    types: Int[Array | np.ndarray, "*batch particle"]
 
 
 class Overflow(Exception):

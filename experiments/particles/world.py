@@ -1,9 +1,13 @@
 """What all the scenes of a data set share: the box, the radius, types and statistics."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+
+from neuralwx import UserError
+from neuralwx.configuration import from_config
 
 HISTORY = 5  # velocities that the network is given
 GIVEN = HISTORY + 1  # frames that a forecast starts from
@@ -42,6 +46,11 @@ class Box:
         turns = (positions - np.array(self.lower)) // self.sides
         return positions - turns * self._periods
 
+    def clamp(self, positions: Any, margin: float) -> Any:
+        """To at least `margin` inside the walls."""
+        margins = np.where(self.periodic, -np.inf, margin)
+        return positions.clip(self.lower + margins, self.upper - margins)
+
     def velocities(self, positions: Any) -> Any:
         """From each frame to the next, along the first axis."""
         return self.displacement(positions[1:], positions[:-1])
@@ -68,6 +77,22 @@ class World:
     velocity_std: Vector
     acceleration_mean: Vector
     acceleration_std: Vector
+
+    @classmethod
+    def from_facts(cls, facts: Mapping[str, Any]) -> "World":
+        """The inverse of `dataclasses.asdict`."""
+        return from_config(cls, {**facts, "box": from_config(Box, facts["box"])})
+
+    def check_holds(self, axes: int, types: np.ndarray, name: str) -> None:
+        if axes != self.box.dimensions:
+            raise UserError(
+                f"{name} is {axes}-D, but the model {self.box.dimensions}-D."
+            )
+        if types.max() >= self.type_count:
+            raise UserError(
+                f"{name} has particles of type {types.max()}, but the model knows only "
+                f"types up to {self.type_count - 1}."
+            )
 
     def is_free(self, types: Any) -> Any:
         return is_free(types, self.kinematic_types)
