@@ -19,6 +19,7 @@ from neuralwx.experiments.particles.objective import (
 from neuralwx.experiments.particles.rollouts import Forecaster, position_errors
 from neuralwx.experiments.particles.scenes import Scene, Windows
 from neuralwx.experiments.particles.world import Box, World
+from neuralwx.layers.mlp import MLP
 from neuralwx.metrics import summarize
 from neuralwx.training.state import weights_of, with_weights
 
@@ -27,15 +28,20 @@ WORLD = World(BOX, 0.25, 6, (3,), (0.001, 0), (0.01, 0.02), (0, -1e-4), (2e-3, 1
 OPTIONS = NetworkOptions(width=8, coder_width=8, layers=2)
 
 
-def quick_jit(function, **options):
-    unoptimized = {"xla_backend_optimization_level": 0}
-    return jax.jit(function, compiler_options=unoptimized, **options)
+@pytest.fixture(scope="module", autouse=True)
+def quick_compilation():
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 def network(world=WORLD, **options):
-    options, rng = dataclasses.replace(OPTIONS, **options), np.random.default_rng(0)
-    facts = dataclasses.asdict(world)
-    model = nnx.eval_shape(lambda: ParticleNetwork(options, facts, rngs=nnx.Rngs(0)))
+    options, facts = dataclasses.replace(OPTIONS, **options), dataclasses.asdict(world)
+    return randomized(lambda: ParticleNetwork(options, facts, rngs=nnx.Rngs(0)))
+
+
+def randomized(build):
+    model, rng = nnx.eval_shape(build), np.random.default_rng(0)
     for _, weight in nnx.iter_graph(model):
         if isinstance(weight, nnx.Param):
             weight.set_value(np.float32(rng.normal(0, 0.5, weight.shape)))
@@ -62,14 +68,19 @@ def all_pairs(box, radius, positions):
 
 
 def plain_network(model, positions, velocities, types):
-    world, options, weights = model.world, model.options, weights_of(model)
+    world, options = model.world, model.options
+    weights = jax.device_get(weights_of(model))
     box, radius = world.box, world.radius
 
     def mlp(name, *inputs):
         first = [weights[f"{name}/input_kernels/{i}"] for i in range(len(inputs))]
         x = np.hstack(inputs) @ np.vstack(first) + weights[f"{name}/biases/0"]
         for i in range(options.hidden_layers):
-            x = np.maximum(x, 0) if options.activation == "relu" else x / (1 + np.exp(-x))
+            x = (
+                np.maximum(x, 0)
+                if options.activation == "relu"
+                else x / (1 + np.exp(-x))
+            )
             x = x @ weights[f"{name}/kernels/{i}"] + weights[f"{name}/biases/{i + 1}"]
         if name == "decoder":
             return x
@@ -86,7 +97,11 @@ def plain_network(model, positions, velocities, types):
         nodes = [*history, np.clip(gaps / radius, -1, 1)]
         edges = [-offsets / radius, distances / radius]
     else:
-        nodes = [positions, *history, np.exp(-((gaps / radius) ** 2)) * (gaps <= radius)]
+        nodes = [
+            positions,
+            *history,
+            np.exp(-((gaps / radius) ** 2)) * (gaps <= radius),
+        ]
         edges = [offsets, np.exp(-((distances / radius) ** 2))]
     nodes = mlp("node_encoder", np.hstack([*nodes, np.eye(6)[types]]))
     edges = mlp("edge_encoder", np.hstack(edges))
@@ -108,7 +123,7 @@ def plain_network(model, positions, velocities, types):
     ],
 )
 def test_the_cell_list_finds_what_brute_force_does(box):
-    find = quick_jit(find_neighbours, static_argnums=(0, 1, 4))
+    find = jax.jit(find_neighbours, static_argnums=(0, 1, 4))
     for seed, spread in enumerate([1e-3, 0.1, 0.3, 0.5] * 3):
         rng = np.random.default_rng(seed)  # From one clump to beyond the walls.
         offsets = box.sides * spread * rng.uniform(-1, 2.4, (60, box.dimensions))
@@ -128,7 +143,7 @@ def test_the_gns_features_and_other_options_follow_their_equations_in_3d():
     model = network(world, features="gns", aggregation="mean", activation="silu")
     frames, types = (given := scene(20, 6, box)).positions, given.types
     state = State(frames[-1], box.velocities(frames))
-    found, _ = quick_jit(lambda model, *x: model(*x, 400))(model, state, types)
+    found, _ = jax.jit(lambda model, *x: model(*x, 400))(model, state, types)
     np.testing.assert_allclose(found, plain_network(model, *state, types), atol=1e-5)
 
 
@@ -136,7 +151,7 @@ def test_scenes_of_different_sizes_share_a_batch_and_padding_changes_nothing():
     model, scenes = network(), [scene(9), scene(20)]
     batch = jax.tree.map(lambda *x: np.stack(x), *Windows(scenes, 24))
     keys = jax.random.split(jax.random.key(0), 2)
-    objective = quick_jit(AccelerationLoss(300, noise_std=3e-3))
+    objective = jax.jit(AccelerationLoss(300, noise_std=3e-3))
     stored = [x.positions.copy() for x in scenes]
     loss, metrics = objective(model, batch, keys)
     errors = []
@@ -165,8 +180,28 @@ def test_scenes_of_different_sizes_share_a_batch_and_padding_changes_nothing():
         summarize(objective(model, again, keys)[1])
 
 
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.05)]
+)
+def test_the_written_gradient_of_a_relu_mlp_is_the_automatic_one(dtype, tolerance):
+    rng = np.random.default_rng(0)
+    x = jnp.asarray(rng.normal(size=(2, 30, 5)), dtype)
+
+    def gradients(activation):
+        options = {"hidden_layers": 2, "output_width": 12, "activation": activation}
+        mlp = randomized(lambda: MLP([5], 16, **options, rngs=nnx.Rngs(0)))
+        gradient = jax.grad(lambda mlp, x: jnp.sin(mlp(x)).sum(), (0, 1))
+        return jax.tree.leaves(jax.jit(gradient)(mlp, x))
+
+    plain = gradients(lambda x: jnp.maximum(x, 0))
+    for ours, theirs in zip(gradients(jax.nn.relu), plain, strict=True):
+        assert ours.dtype == theirs.dtype
+        ours, theirs = np.float32(ours), np.float32(theirs)
+        assert np.abs(ours - theirs).max() < tolerance * np.abs(theirs).max()
+
+
 def test_the_noise_is_a_random_walk_in_velocity():
-    noise = np.asarray(quick_jit(lambda: random_walk(jax.random.key(1), 2.0, 9000, 2))())
+    noise = np.asarray(jax.jit(lambda: random_walk(jax.random.key(1), 2.0, 9000, 2))())
     spreads = np.diff(noise, axis=0).std(axis=(1, 2))
     assert spreads == pytest.approx(2 * np.sqrt([1, 2, 3, 4, 5, 0]) / 6**0.5, rel=0.03)
     assert not noise[0].any()
@@ -197,7 +232,9 @@ def test_a_rollout_is_semi_implicit_euler_and_walls_follow_their_path(forecaster
 
 def test_a_rollout_into_a_clump_grows_its_list_and_drops_no_edge(forecaster):
     weights = weights_of(forecaster.model)
-    gentle = {k: x / 1000 for k, x in weights.items() if k.startswith("decoder/kernels/1")}
+    gentle = {
+        k: x / 1000 for k, x in weights.items() if k.startswith("decoder/kernels/1")
+    }
     gentle["decoder/biases/2"] = jnp.zeros(2)
     model = with_weights(forecaster.model, weights | gentle)
     ring = np.exp(2j * np.pi * np.arange(12) / 12) * np.linspace(0.3, 0.26, 6)[:, None]

@@ -20,6 +20,13 @@ from neuralwx.training.run_folder import RunFolder
 from neuralwx.training.runs import SavedRun
 
 
+@pytest.fixture(scope="module", autouse=True)
+def quick_compilation():
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 def train(workdir, *overrides, size="tiny", devices=1, **folder):
     config = load_config(f"particles:{size}", [f"--config.{x}" for x in overrides])
     mesh = functools.partial(create_mesh, devices=jax.devices()[:devices])
@@ -33,11 +40,12 @@ def scores(run):
 
 
 SHORT = "steps=6", "batch_size=1", "log_every=1", "schedule.name=constant"
+CRAMPED = "edge_capacity=1024"
 
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
-    return train(tmp_path_factory.mktemp("particles") / "run", *SHORT)
+    return train(tmp_path_factory.mktemp("particles") / "run", *SHORT, CRAMPED)
 
 
 def test_a_run_ends_with_scores_and_an_animation_and_loads(finished):
@@ -51,15 +59,20 @@ def test_a_run_ends_with_scores_and_an_animation_and_loads(finished):
     np.testing.assert_allclose(forecast, scene.positions[6:8], atol=3e-3)
 
 
-def test_a_list_that_overflows_in_training_grows_and_changes_nothing(finished, tmp_path):
-    grown = train(tmp_path, *SHORT, "edge_capacity=1024")
-    assert json.loads((grown / "edge_capacity.json").read_text())["edges"] > 1024
-    ours, roomy = (toy.history(run, "train") for run in (grown, finished))
-    assert max(row["edges"] for row in ours) > 1024
-    chex.assert_trees_all_close(ours, roomy, rtol=1e-3)
+def test_a_list_that_overflows_in_training_grows(finished):
+    capacity = json.loads((finished / "edge_capacity.json").read_text())["edges"]
+    assert [row["step"] for row in toy.history(finished, "train")] == [1, 2, 3, 4, 5, 6]
+    assert 1024 < max(row["edges"] for row in toy.history(finished)) <= capacity
+    assert not any(row["dropped_edges"] for row in toy.history(finished))
 
 
-def test_a_3d_animation_moves(tmp_path):
+@pytest.mark.slow
+def test_a_run_whose_list_grew_is_the_same_as_one_with_room(finished, tmp_path):
+    roomy = toy.history(train(tmp_path, *SHORT))
+    chex.assert_trees_all_close(toy.history(finished), roomy, rtol=1e-3)
+
+
+def test_a_3d_animation_moves():
     data = load_data(DataOptions(dimensions=3, scenes=2, frames=20))
     path, types = data.train[0].positions[::10], data.train[0].types
     gifs = {animate(data.measure(), x, path, types) for x in (path, path[::-1])}
@@ -77,7 +90,9 @@ def test_a_3d_animation_moves(tmp_path):
         ("members=2", "no use for members"),
     ],
 )
-def test_a_bad_config_is_refused_before_anything_is_written(tmp_path, override, message):
+def test_a_bad_config_is_refused_before_anything_is_written(
+    tmp_path, override, message
+):
     with pytest.raises(UserError, match=message):
         train(tmp_path / "run", override)
     assert not (tmp_path / "run").exists()
@@ -92,7 +107,7 @@ def test_a_model_is_not_trained_further_in_another_world(finished, tmp_path):
 
 @pytest.mark.slow
 def test_a_resumed_run_ends_exactly_like_one_that_went_through(tmp_path):
-    fields = *SHORT, "edge_capacity=1024"
+    fields = *SHORT, CRAMPED
     train(tmp_path / "whole", *fields)
     shutil.copytree(train(tmp_path / "half", *fields, "steps=3"), tmp_path / "resumed")
     train(tmp_path / "resumed", *fields)
