@@ -117,10 +117,12 @@ def load_data(options: DataOptions) -> Data:
         if scene.positions.shape[-1] != axes:
             raise UserError(f"{scene.name} is not {axes}-D, as {train[0].name} is.")
     metadata = read_metadata(first := files[0][0], axes)
-    for file in {x.parent: x for x in files[0] + files[1]}.values():
-        if file.parent != first.parent and file.with_name("metadata.json").exists():
-            if name := _first_conflict(metadata, read_metadata(file, axes)):
-                raise UserError(f"The metadata of {first} and {file} differ in {name}.")
+    described = [
+        x for x in files[0] + files[1] if x.with_name("metadata.json").exists()
+    ]
+    for file in {x.parent: x for x in described if x.parent != first.parent}.values():
+        if name := _first_conflict(metadata, read_metadata(file, axes)):
+            raise UserError(f"The metadata of {first} and {file} differ in {name}.")
     if options.radius:
         metadata[RADIUS] = options.radius
     if not held_out:
@@ -157,7 +159,10 @@ def _split_files(path: str | Path, eval_path: str) -> tuple[list[Path], list[Pat
 
 def _first_conflict(ours: dict[str, Any], theirs: dict[str, Any]) -> str | None:
     for name in ("bounds", PERIODIC, "kinematic_types", RADIUS):
-        if name in ours and name in theirs:
-            if not np.array_equal(ours[name], theirs[name]):
-                return name
+        if (
+            name in ours
+            and name in theirs
+            and not np.array_equal(ours[name], theirs[name])
+        ):
+            return name
     return None

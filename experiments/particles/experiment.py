@@ -138,7 +138,9 @@ def _score(
     )
     errors = position_errors(forecaster, windows)
     # JSON has no NaN, which a rollout that blows up gives.
-    listed = {k: np.where(np.isfinite(x), x, None).tolist() for k, x in errors.items()}
+    listed = {
+        k: [x if np.isfinite(x) else None for x in each] for k, each in errors.items()
+    }
     scores = _FORMAT | {"starts": len(windows), "position_mse": listed}
     write_atomically(folder.path / SCORES, json.dumps(scores, indent=1).encode())
     logger.info(
@@ -157,7 +159,7 @@ def _illustrate(
     config: ConfigDict, folder: RunFolder, data: Data, forecaster: Forecaster
 ) -> None:
     scene = data.held_out[0][: GIVEN + config.animation_steps]
-    positions, types = Windows([scene], data.particles, len(scene))[0]
+    positions, types = map(np.asarray, Windows([scene], data.particles, len(scene))[0])
     forecast = forecaster.roll_out(positions, types, len(scene) - GIVEN)
     content = animate(forecaster.model.world, forecast, positions[GIVEN:], types)
     write_atomically(folder.path / ANIMATION, content)

@@ -98,16 +98,19 @@ class ParticleNetwork(nnx.Module):
             "activation": _ACTIVATIONS[options.activation],
             "rngs": rngs,
         }
-        coder = functools.partial(MLP, width=options.coder_width, **mlp)
+
+        def coder(inputs: int, outputs: int, **others: Any) -> MLP:
+            return MLP(
+                [inputs], options.coder_width, output_width=outputs, **mlp, **others
+            )
+
         vectors = HISTORY + 2 + (options.features == "meshgraphnet")
-        self.node_encoder = coder(
-            [vectors * axes + world.type_count], output_width=width
-        )
-        self.edge_encoder = coder([axes + 1], output_width=width)
+        self.node_encoder = coder(vectors * axes + world.type_count, width)
+        self.edge_encoder = coder(axes + 1, width)
         self.layers = nnx.List(
             [Interaction(width, **mlp) for _ in range(options.layers)]
         )
-        self.decoder = coder([width], output_width=axes, layer_norm=False)
+        self.decoder = coder(width, axes, layer_norm=False)
 
     def __call__(
         self, state: State, types: Int[Array, " particle"], capacity: int
@@ -129,8 +132,9 @@ class ParticleNetwork(nnx.Module):
         )
         for layer in self.layers:
             step = functools.partial(self._round, layer, edges)
-            step = jax.checkpoint(step) if self.rematerialize else step
-            nodes, latents = step(nodes, latents)
+            nodes, latents = (jax.checkpoint(step) if self.rematerialize else step)(
+                nodes, latents
+            )
         output = widen(self.decoder(nodes[:-1]))
         mean, std = np.array([world.acceleration_mean, world.acceleration_std])
         return (mean + std * output).astype(positions.dtype), needed
