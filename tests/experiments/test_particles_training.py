@@ -107,7 +107,7 @@ def test_a_model_is_not_trained_further_in_another_world(finished, tmp_path):
 
 @pytest.mark.slow
 def test_a_resumed_run_ends_exactly_like_one_that_went_through(tmp_path):
-    fields = *SHORT, CRAMPED
+    fields = *SHORT, CRAMPED, "checkpoint_every=3", "eval_every=3"
     train(tmp_path / "whole", *fields)
     shutil.copytree(train(tmp_path / "half", *fields, "steps=3"), tmp_path / "resumed")
     train(tmp_path / "resumed", *fields)
