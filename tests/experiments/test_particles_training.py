@@ -107,7 +107,8 @@ def test_a_model_is_not_trained_further_in_another_world(finished, tmp_path):
 
 @pytest.mark.slow
 def test_a_resumed_run_ends_exactly_like_one_that_went_through(tmp_path):
-    fields = *SHORT, CRAMPED, "checkpoint_every=3", "eval_every=3"
+    # Both runs evaluate the same windows at the same steps, so their lists grow alike.
+    fields = *SHORT, CRAMPED, "eval_every=3", "final_eval_starts=2"
     train(tmp_path / "whole", *fields)
     shutil.copytree(train(tmp_path / "half", *fields, "steps=3"), tmp_path / "resumed")
     train(tmp_path / "resumed", *fields)
