@@ -21,6 +21,8 @@ BENCHMARKS = {
     "preparation": "preparation:scaling",
     "streaming": "streaming:run",
     "evaluate": "evaluate:run",
+    "particles-train": "particles:train",
+    "particles-rollout": "particles:rollout",
     "presets": "presets:run",
     "accelerator": "accelerator:run",
     "accelerator-graphcast-train": "accelerator_peers:graphcast_train",

@@ -1,0 +1,1 @@
+"""A learned particle simulator. See `docs/particles.md`."""
