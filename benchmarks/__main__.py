@@ -22,7 +22,7 @@ BENCHMARKS = {
     "streaming": "streaming:run",
     "evaluate": "evaluate:run",
     "particles-train": "particles:train",
-    "particles-rollout": "particles:rollout",
+    "particles-rollout": "particles:scaling",
     "presets": "presets:run",
     "accelerator": "accelerator:run",
     "accelerator-graphcast-train": "accelerator_peers:graphcast_train",
