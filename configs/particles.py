@@ -41,8 +41,9 @@ def _quick(width: int, layers: int) -> ConfigDict:
 
 def full() -> ConfigDict:
     """PhysicsNeMo's Lagrangian MeshGraphNet: 20 passes over DeepMind's Water."""
-    config = particle_config(NetworkOptions())
-    config.optimizer.update(learning_rate=1e-4, b2=0.999, weight_decay=1e-5)
+    # That example clamps to the stated bounds, which real positions pass.
+    config = particle_config(NetworkOptions(clamp=False))
+    config.optimizer.update(learning_rate=1e-4, b2=0.999, weight_decay=0.0)
     config.optimizer.clip_norm = 0.0
     config.schedule.update(name="cosine", final=0.01)
     config.update(steps=995_000, batch_size=20, ema_steps=1000, log_every=100)

@@ -1,6 +1,7 @@
 """From a config's `data` to the scenes to train on and those that are held out."""
 
 import dataclasses
+import logging
 import re
 import zlib
 from pathlib import Path
@@ -15,6 +16,10 @@ from .fluid import simulated_fluid
 from .metadata import PERIODIC, RADIUS, describe_world, read_metadata
 from .scenes import Scene, hold_out
 from .world import WINDOW, World, is_free
+
+logger = logging.getLogger("neuralwx.particles")
+
+_SPLITS = ("train", "training", "val", "valid", "validation", "test", "testing")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,10 +146,10 @@ def _split_files(path: str | Path, eval_path: str) -> tuple[list[Path], list[Pat
     """Those to train on and to hold out. `valid` and `test` count beside `train` alone."""
 
     def named(files: list[Path], split: str) -> list[Path]:
-        return [x for x in files if re.match(f"({split})(?![a-z])", x.name.lower())]
+        return [x for x in files if _split_of(x).startswith(split)]
 
     def held(files: list[Path]) -> list[Path]:
-        return named(files, "val|valid|validation") or named(files, "test")
+        return named(files, "val") or named(files, "test")
 
     files = find_files(path)
     is_split = bool(named(files, "train") and held(files))
@@ -154,7 +159,18 @@ def _split_files(path: str | Path, eval_path: str) -> tuple[list[Path], list[Pat
         train = [x for x in train if not any(map(x.samefile, held_out))]
     if not train:
         raise UserError(f"data.eval_path leaves nothing of {path} to train on.")
+    if held_out:
+        logger.info(
+            f"Training on {len(train)} of {len(files)} file(s), and holding out "
+            f"{held_out[0]}{f' and {len(held_out) - 1} more' * (len(held_out) > 1)}"
+        )
     return train, held_out
+
+
+def _split_of(file: Path) -> str:
+    """A word of its name, as in `water_valid_1.npz`, or else its folder's whole name."""
+    words = [*re.findall("[a-z]+", file.stem.lower()), file.parent.name.lower()]
+    return next((word for word in words if word in _SPLITS), "")
 
 
 def _first_conflict(ours: dict[str, Any], theirs: dict[str, Any]) -> str | None:

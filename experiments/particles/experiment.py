@@ -18,7 +18,7 @@ from .animation import animate
 from .data import Data, DataOptions, load_data
 from .model import NetworkOptions, ParticleNetwork
 from .neighbours import count_edges, with_room
-from .objective import AccelerationLoss, Overflow
+from .objective import USES, AccelerationLoss, Overflow
 from .rollouts import Forecaster, position_errors
 from .scenes import Windows
 from .world import GIVEN, World
@@ -30,6 +30,8 @@ SCORES, ANIMATION, CAPACITY = "rollouts.json", "rollout.gif", "edge_capacity.jso
 _FORMAT = {"format_version": 1}
 _FRAMES_FOR_CAPACITY = 256
 SPARE_EDGES = 0.05
+
+Capacities = dict[str, int]  # by use
 
 
 def particle_config(options: NetworkOptions) -> ConfigDict:
@@ -57,16 +59,16 @@ def train(config: ConfigDict, folder: RunFolder) -> None:
         )
         data.check_suits(model.world)
         model.rematerialize = config.rematerialize
-        capacity = folder.act(
-            lambda: _first_capacity(config, folder, data, model.world)
+        capacities = folder.act(
+            lambda: _first_capacities(config, folder, data, model.world)
         )
         while True:
             try:
-                model = _fit(config, run, model, data, capacity)
+                model = _fit(config, run, model, data, capacities)
                 break
             except Overflow as overflow:
-                capacity = _grow(folder, capacity + overflow.args[0])
-        forecaster = Forecaster(model, capacity)
+                capacities = _grow(folder, capacities, *overflow.args)
+        forecaster = Forecaster(model, capacities["evaluation"])
         folder.act(lambda: _score(config, folder, data, forecaster))
         folder.act(lambda: _illustrate(config, folder, data, forecaster))
 
@@ -74,7 +76,7 @@ def train(config: ConfigDict, folder: RunFolder) -> None:
 def _check(config: ConfigDict) -> None:
     least = dict.fromkeys(("eval_starts", "final_eval_starts", "animation_steps"), 1)
     for name, limit in (least | {"noise_std": 0, "edge_capacity": 0}).items():
-        if not config[name] >= limit:
+        if not limit <= config[name] < np.inf:
             raise UserError(f"{name} is {config[name]}, but must be at least {limit}.")
     leads = config.eval_leads
     if not (leads and all(isinstance(x, int) and x > 0 for x in leads)):
@@ -82,7 +84,7 @@ def _check(config: ConfigDict) -> None:
 
 
 def _fit(
-    config: ConfigDict, run: Run, model: ParticleNetwork, data: Data, capacity: int
+    config: ConfigDict, run: Run, model: ParticleNetwork, data: Data, capacities: Capacities
 ) -> ParticleNetwork:
     def examples(most: int) -> Examples:
         parts = data.train, data.held_out
@@ -90,23 +92,22 @@ def _fit(
 
     unit = np.mean(model.world.acceleration_std) if config.relative_noise else 1
     windows = Windows(data.train, data.particles, stride=config.data.stride)
-    stage = run.stage(
-        windows, AccelerationLoss(capacity, config.noise_std * float(unit))
-    )
+    training = AccelerationLoss(capacities["training"], config.noise_std * float(unit))
+    scoring = AccelerationLoss(capacities["evaluation"], use="evaluation")
     periodic, final = examples(config.eval_starts), examples(config.final_eval_starts)
     return run.fit(
-        model, [stage], Evaluation(AccelerationLoss(capacity), periodic, final)
+        model, [run.stage(windows, training)], Evaluation(scoring, periodic, final)
     )
 
 
-def _first_capacity(
+def _first_capacities(
     config: ConfigDict, folder: RunFolder, data: Data, world: World
-) -> int:
+) -> Capacities:
     # Sums round differently at another capacity, so a resumed run must have the same.
     if folder.resuming and (folder.path / CAPACITY).exists():
         return json.loads((folder.path / CAPACITY).read_bytes())["edges"]
     if config.edge_capacity:
-        return config.edge_capacity
+        return dict.fromkeys(USES, config.edge_capacity)
     largest = max(data.scenes, key=lambda scene: len(scene.types))
     most = max(
         count_edges(world, positions[0], types)
@@ -115,18 +116,18 @@ def _first_capacity(
             scenes, data.particles, frames=1, most=_FRAMES_FOR_CAPACITY
         )
     )
-    return with_room(most, SPARE_EDGES)
+    return dict.fromkeys(USES, with_room(most, SPARE_EDGES))
 
 
-def _grow(folder: RunFolder, needed: float) -> int:
-    capacity = with_room(needed)
+def _grow(folder: RunFolder, old: Capacities, use: str, dropped: float) -> Capacities:
+    new = old | {use: with_room(old[use] + dropped)}
     logger.warning(
-        f"A scene has more edges than there is room for. Going back to the last "
-        f"checkpoint, with room for {capacity:,}."
+        f"A scene has more edges than {use} has room for. Going back to the last "
+        f"checkpoint, with room for {new[use]:,}."
     )
-    content = json.dumps(_FORMAT | {"edges": capacity}).encode()
+    content = json.dumps(_FORMAT | {"edges": new}).encode()
     folder.act(lambda: write_atomically(folder.path / CAPACITY, content))
-    return capacity
+    return new
 
 
 def _score(

@@ -31,7 +31,9 @@ def read_metadata(file: Path, axes: int) -> dict[str, Any]:
     except (OSError, ValueError, TypeError) as error:
         raise UserError(f"Cannot read {path} as a JSON object: {error}.") from None
     # LagrangeBench numbers its walls differently from DeepMind.
-    stated.setdefault("kinematic_types", [1, 2] if kind_of(file) == "hdf5" else [3])
+    # Sets that it has converted keep DeepMind's numbers, and their `sequence_length`.
+    is_lagrangebench = kind_of(file) == "hdf5" and "sequence_length" not in stated
+    stated.setdefault("kinematic_types", [1, 2] if is_lagrangebench else [3])
     vector = f"{axes} numbers", lambda x: x.shape == (axes,)
     rules = dict.fromkeys(_STATISTICS, vector) | {
         "dim": (f"{axes}, like the positions", lambda x: x.shape == () and x == axes),
@@ -128,7 +130,11 @@ def _statistics(
 
 
 def _spread(std: np.ndarray, radius: float) -> Vector:
-    """An axis on which nothing varies takes the scale of the others."""
+    """An axis on which nothing varies takes the scale of the others.
+
+    LagrangeBench states a spread of exactly 1 for such an axis.
+    """
+    std = std if (std == 1).all() else np.where(std == 1, 0, std)
     least = 1e-9 * radius
     return _vector(
         np.where(std > least, std, std.max() if std.max() > least else radius)

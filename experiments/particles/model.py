@@ -91,6 +91,8 @@ class ParticleNetwork(nnx.Module):
     ):
         self.options, self.dtype = options, dtype
         self.world = world = World.from_facts(facts)
+        if not 0 <= 2 * options.wall_margin < world.box.sides.min() and options.clamp:
+            raise UserError("model.wall_margin must be from 0 to half the box.")
         self.rematerialize = False
         axes, width = world.box.dimensions, options.width
         mlp: dict[str, Any] = {

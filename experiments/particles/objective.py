@@ -1,6 +1,7 @@
 """The error of one step's accelerations, from inputs with random-walk noise."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +15,12 @@ from .model import ParticleNetwork, State
 from .scenes import Window
 from .world import GIVEN, HISTORY
 
+# Each has a capacity of its own, so that evaluating cannot change how an update rounds.
+USES = ("training", "evaluation")
+
 
 class Overflow(Exception):
-    """Edges did not fit in their list. It holds how many, on average for an example."""
+    """Edges did not fit. It holds the use, and how many on average for an example."""
 
 
 def random_walk(
@@ -41,10 +45,12 @@ class AccelerationLoss:
     Attributes:
       capacity: edges that an example may have. If one has more, reading the metrics
         raises `Overflow`, so the trainer keeps nothing of that update.
+      use: one of `USES`, which `Overflow` names.
     """
 
     capacity: int
     noise_std: float = 0.0
+    use: str = "training"
 
     def __call__(
         self, model: ParticleNetwork, batch: Window, keys: PRNGKeyArray
@@ -58,12 +64,14 @@ class AccelerationLoss:
         # starts from the same x and v. In units of one frame, the three errors are one.
         error = Mean(jnp.sum(errors**2), count)
         excess = jnp.maximum(needed - self.capacity, 0).sum()
-        return jnp.sum(standardized**2) / jnp.maximum(count, 1), {
+        total = jnp.sum(standardized**2)
+        return total / jnp.maximum(count, 1), {
+            "loss": Mean(total, count),
             "position_mse": error,
             "velocity_mse": error,
             "acceleration_mse": error,
             "edges": Mean(needed.sum(dtype=float), len(needed)),
-            "dropped_edges": Mean(excess, len(needed), _refuse_any),
+            "dropped_edges": Mean(excess, len(needed), _REFUSALS[self.use]),
         }
 
     def _errors(
@@ -81,7 +89,11 @@ class AccelerationLoss:
         return jnp.where(is_free, errors, 0), needed
 
 
-def _refuse_any(dropped: float) -> float:
+def _refuse_any(use: str, dropped: float) -> float:
     if dropped > 0:
-        raise Overflow(dropped)
+        raise Overflow(use, dropped)
     return dropped
+
+
+# Made once: a metric's function is part of its type, which must not change between calls.
+_REFUSALS = {use: functools.partial(_refuse_any, use) for use in USES}

@@ -66,6 +66,8 @@ def read_corpus(paths: str, eval_paths: str = "") -> Corpus:
     reserved = {Path(name).resolve() for name in eval_names}
     if others := [name for name in names if Path(name).resolve() not in reserved]:
         train, held_out = joined(others), joined(eval_names)
+    elif reserved != {Path(name).resolve() for name in names}:
+        raise UserError(f"data.eval_path leaves nothing of {paths} to train on.")
     else:
         tokens = joined(names)
         border = max(len(tokens) * 9 // 10, 1)

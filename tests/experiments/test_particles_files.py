@@ -1,6 +1,7 @@
 import json
 import struct
 
+import fsspec
 import h5py
 import numpy as np
 import pytest
@@ -190,6 +191,50 @@ def test_eval_path_is_never_trained_on(tmp_path):
     data = load(tmp_path, eval_path=str(paths[0]))
     assert [len(x) for x in data.train] == [9, 10] and len(data.held_out[0]) == 8
     assert [len(x) for x in load(tmp_path).held_out] == [10]
+
+
+@pytest.mark.parametrize("pattern", ["{}.npz", "water_{}_1.npz", "{}/0.npz"])
+def test_files_for_validation_and_testing_are_never_trained_on(tmp_path, pattern):
+    for frames, split in enumerate(("train", "valid", "test"), 8):
+        path = tmp_path / pattern.format(split)
+        path.parent.mkdir(exist_ok=True)
+        write(path, [(walk(frames=frames), 5)])
+    data = load(tmp_path / pattern.format("*"))
+    assert [len(x) for x in data.train] == [8] and len(data.held_out[0]) == 9
+
+
+def test_a_converted_set_keeps_its_walls_and_is_read_once(tmp_path):
+    scenes = [(walk(), [5, 5, 3, 3])] * 2
+    write(tmp_path / "a.h5", scenes)
+    assert load(tmp_path, {"sequence_length": 8}).measure().kinematic_types == (3,)
+    write(tmp_path / "a.tfrecord", scenes)
+    assert len(load(tmp_path).scenes) == 2
+
+
+def test_a_stated_spread_of_one_is_an_axis_that_stands_still(tmp_path):
+    write(tmp_path / "a.h5", [(walk(), 0)] * 2)
+    world = load(tmp_path, {"acc_std": [1e-4, 1]}).measure()
+    assert world.acceleration_std == (1e-4, 1e-4)
+
+
+def test_other_positions_beside_a_scene_are_no_scene(tmp_path):
+    arrays = {"position": walk(), "next_position": walk(), "types": [5, 5, 3, 3]}
+    np.savez(tmp_path / "a.npz", **arrays)
+    [scene] = read_scenes(tmp_path)
+    assert scene.types.tolist() == arrays["types"]
+
+
+@pytest.mark.parametrize("name", ["", "/a.npz"])
+def test_a_url_is_read_with_its_metadata_and_again_when_it_changes(tmp_path, name):
+    memory, folder = fsspec.filesystem("memory"), f"memory://{tmp_path.name}"
+    memory.pipe(f"{folder}/metadata.json", b'{"default_connectivity_radius": 0.25}')
+    for count in (2, 3):
+        file = write(tmp_path / "a.npz", [(walk(), 5)] * count)
+        memory.pipe(f"{folder}/a.npz", file.read_bytes())
+        data = load(folder + name)
+        assert len(data.scenes) == count and data.measure().radius == 0.25
+    with pytest.raises(UserError, match="Cannot read memory://absent"):
+        load(f"memory://absent{name}")
 
 
 @pytest.mark.parametrize("stretches", [0, 3])

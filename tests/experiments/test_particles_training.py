@@ -5,6 +5,7 @@ from unittest import mock
 
 import chex
 import jax
+import jobs
 import numpy as np
 import pytest
 import toy
@@ -61,6 +62,7 @@ def test_a_run_ends_with_scores_and_an_animation_and_loads(finished):
 
 def test_a_list_that_overflows_in_training_grows(finished):
     capacity = json.loads((finished / "edge_capacity.json").read_text())["edges"]
+    capacity = capacity["training"]
     assert [row["step"] for row in toy.history(finished, "train")] == [1, 2, 3, 4, 5, 6]
     assert 1024 < max(row["edges"] for row in toy.history(finished)) <= capacity
     assert not any(row["dropped_edges"] for row in toy.history(finished))
@@ -107,9 +109,8 @@ def test_a_model_is_not_trained_further_in_another_world(finished, tmp_path):
 
 @pytest.mark.slow
 def test_a_resumed_run_ends_exactly_like_one_that_went_through(tmp_path):
-    # Both runs evaluate the same windows at the same steps, so their lists grow alike.
     fields = *SHORT, CRAMPED, "eval_every=3", "final_eval_starts=2"
-    train(tmp_path / "whole", *fields)
+    train(tmp_path / "whole", *fields, "eval_every=0")
     shutil.copytree(train(tmp_path / "half", *fields, "steps=3"), tmp_path / "resumed")
     train(tmp_path / "resumed", *fields)
     chex.assert_trees_all_equal(
@@ -123,6 +124,15 @@ def test_devices_and_rematerialisation_change_no_loss_or_gradient(tmp_path):
     one = train(tmp_path / "one", *fields)
     two = train(tmp_path / "two", *fields, "rematerialize=True", devices=2)
     chex.assert_trees_all_close(toy.history(one), toy.history(two), rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_two_processes_grow_their_lists_together(tmp_path):
+    fields = "steps=3", "log_every=1", CRAMPED
+    flags = (f"--config.{x}" for x in fields)
+    jobs.finished("train", "--config=particles:tiny", f"--workdir={tmp_path}/2", *flags)
+    one = toy.history(train(tmp_path / "1", *fields))
+    chex.assert_trees_all_close(toy.history(tmp_path / "2"), one, rtol=1e-3)
 
 
 @pytest.mark.slow
