@@ -84,7 +84,11 @@ def _check(config: ConfigDict) -> None:
 
 
 def _fit(
-    config: ConfigDict, run: Run, model: ParticleNetwork, data: Data, capacities: Capacities
+    config: ConfigDict,
+    run: Run,
+    model: ParticleNetwork,
+    data: Data,
+    capacities: Capacities,
 ) -> ParticleNetwork:
     def examples(most: int) -> Examples:
         parts = data.train, data.held_out

@@ -3,7 +3,9 @@
 import dataclasses
 import re
 from collections.abc import Collection, Mapping
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
 
 from neuralwx.errors import UserError
 
@@ -142,6 +144,20 @@ AXES = {
 # Where a variable lies: on pressure levels, at a place such as "2m" or "surface", or
 # "" if its file does not say.
 ON_LEVELS = "levels"
+
+
+def listed(value: Any, option: str) -> list[str]:
+    """From one item, a sequence, or text with commas."""
+    items = value.split(",") if isinstance(value, str) else np.ravel(value)
+    if texts := [text for item in items if (text := str(item).strip())]:
+        return texts
+    raise UserError(f"{option} is empty. Leave it out to keep them all.")
+
+
+def long_name(name: str, known: Collection[Any]) -> str:
+    """What a user means by `name`, such as `msl`, where the variables are `known`."""
+    quantity = None if name in known else identify(name)
+    return quantity.name if quantity else name
 
 
 def identify(name: str, place: str = "") -> Quantity | None:

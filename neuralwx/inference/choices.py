@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from neuralwx.data.channels import Channel
-from neuralwx.data.names import identify
+from neuralwx.data.names import listed, long_name
 from neuralwx.data.task import Task
 from neuralwx.data.times import count_steps, format_time, parse_duration
 from neuralwx.errors import UserError
@@ -39,10 +39,9 @@ def choose_channels(
     if variables is not None:
         known = dict.fromkeys(c.variable for c in offered)
         names = set()
-        for name in _listed(variables, "variables"):
-            quantity = None if name in known else identify(name)
-            names.add(long_name := quantity.name if quantity else name)
-            if long_name not in known:
+        for name in listed(variables, "variables"):
+            names.add(long_name(name, known))
+            if not names <= known.keys():
                 raise UserError(
                     f"variables has {name!r}, but the model predicts only {', '.join(known)}."
                 )
@@ -50,7 +49,7 @@ def choose_channels(
     if levels is not None:
         there = {f"{c.level:g}": c.level for c in chosen if c.level is not None}
         wanted: set[float | None] = {None}
-        for level in _listed(levels, "levels"):
+        for level in listed(levels, "levels"):
             label = f"{pd.to_numeric(level, errors='coerce'):g}"
             if label not in there:
                 have = f"only {', '.join(there)} hPa" if there else "no levels"
@@ -70,11 +69,3 @@ def choose_devices(
     blueprint.model_class.check_mesh(blueprint.options, blueprint.task.grid, mesh.shape)
     every = tuple(mesh.devices.flat)
     return every if mesh.is_multi_process else every[: members * x * y]
-
-
-def _listed(value: Any, name: str) -> list[str]:
-    """From one item, a sequence, or text with commas."""
-    items = value.split(",") if isinstance(value, str) else np.ravel(value)
-    if listed := [text for item in items if (text := str(item).strip())]:
-        return listed
-    raise UserError(f"{name} is empty. Leave it out to keep them all.")

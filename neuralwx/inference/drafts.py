@@ -27,8 +27,6 @@ from neuralwx.inference.outputs import Output, Progress
 from neuralwx.inference.stepper import StoredState
 
 _FORMAT_VERSION = 1
-# A forecast that would not fit on its disk at this share of its size is refused.
-_BEST_COMPRESSION = 0.4
 
 
 def check_forecast_output(out: str | os.PathLike[str], overwrite: bool) -> None:
@@ -142,7 +140,7 @@ class FileOutput(Output):
             if path.name != "lock":
                 storage.remove(path)
         size, free = self._writer.blank.nbytes, shutil.disk_usage(self._folder).free
-        if _BEST_COMPRESSION * size > free:
+        if self._writer.least_share * size > free:
             raise UserError(
                 f"{self._out} would hold {size / 1e9:.1f} GB, and its disk has "
                 f"{free / 1e9:.1f} GB free. Choose fewer --variables or --levels, or "

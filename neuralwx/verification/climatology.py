@@ -27,6 +27,9 @@ _NORMAL_PERIOD = pd.DateOffset(years=30)
 _FEWEST_SAMPLES, _MOST_SAMPLES, _VALUES_PER_MEAN = 32, 400, 2**27
 # Days either side of the middle of a month, from which its rain thresholds are made.
 _RAIN_WINDOW = 45
+# A record of up to so many days is one season, and gets a plain mean. That takes days
+# this near to a scored one in the year, and needs some this near to each.
+_SEASON, _SAME_SEASON, _NEAR_ENOUGH = 120, 90, 60
 
 
 class Normals(NamedTuple):
@@ -44,11 +47,13 @@ class Sample:
         table: A row for each, with its `time`, `hour` of day and `day` of year.
         seasonal: Whether to average in a window of days of the year, or all days.
         size: How many times are enough for one statistic.
+        all_year: So many times of any hour and day, for SEEPS's dry fraction.
     """
 
     table: pd.DataFrame
     seasonal: bool
     size: int
+    all_year: pd.DatetimeIndex
 
     @property
     def fields_held(self) -> int:
@@ -78,10 +83,10 @@ def choose_sample(pairing: Pairing, period: Period | None) -> Sample | None:
     other = _other_times(pairing, period)
     table = _calendar(other)
     wanted = _calendar(pairing.scored_times).drop_duplicates(["hour", "day"])
-    if not wanted["hour"].isin(table["hour"]).all():
-        logger.info(
+    if not _covers(table, wanted):
+        logger.warning(
             "Climatology and ACC are left out: besides the dates being scored, the "
-            "truth has none%s with the same hours of day.",
+            "truth has none%s with the same hours of day and season.",
             " in the climatology period" if period else "",
         )
         return None
@@ -90,20 +95,38 @@ def choose_sample(pairing: Pairing, period: Period | None) -> Sample | None:
     last_days = table[(table["day"] == 365) & ~table["time"].dt.is_leap_year]
     year = pd.concat([table, last_days.assign(day=_DAYS)]).sort_values(["day", "time"])
     span = other.union(pairing.scored_times)
-    seasonal = span[-1] - span[0] > pd.Timedelta(days=365)
+    seasonal = span[-1] - span[0] > pd.Timedelta(days=_SEASON)
     size = np.clip(
         _VALUES_PER_MEAN // pairing.values_per_time, _FEWEST_SAMPLES, _MOST_SAMPLES
     )
     plain, windowed = [], []
     for hour, scored in wanted.groupby("hour"):
-        plain.append(_even_sample(table[table["hour"] == hour], size))
+        rows = table[table["hour"] == hour]
+        is_in_season = _nearest(rows["day"], scored["day"]) <= _SAME_SEASON
+        plain.append(_even_sample(rows[is_in_season], size))
         windows = _window(scored["day"].to_numpy())
         near = windows.max(axis=0) > 0
         rows = year[(year["hour"] == hour) & near[year["day"] - 1]]
         rows = _even_sample(rows, size * near.sum() // (2 * _HALF_WINDOW - 1))
         seasonal &= bool(windows[:, rows["day"].unique() - 1].any(axis=1).all())
         windowed.append(rows)
-    return Sample(pd.concat(windowed if seasonal else plain), seasonal, int(size))
+    all_year = pd.DatetimeIndex(_even_sample(table, size)["time"])
+    chosen = pd.concat(windowed if seasonal else plain)
+    return Sample(chosen, seasonal, int(size), all_year)
+
+
+def _covers(table: pd.DataFrame, wanted: pd.DataFrame) -> bool:
+    return all(
+        _nearest(scored["day"], table["day"][table["hour"] == hour]).max()
+        <= _NEAR_ENOUGH
+        for hour, scored in wanted.groupby("hour")
+    )
+
+
+def _nearest(days: pd.Series, others: pd.Series) -> Int[np.ndarray, " day"]:
+    """How far each of `days` is, in the year, from the nearest of `others`."""
+    apart = _days_apart(np.arange(1, _DAYS + 1)[:, None], others.unique())
+    return apart.min(axis=1, initial=_DAYS)[days.to_numpy() - 1]
 
 
 def _means(truth: TruthReader, sample: Sample) -> Callable[[pd.Timestamp], Field]:
@@ -113,7 +136,7 @@ def _means(truth: TruthReader, sample: Sample) -> Callable[[pd.Timestamp], Field
         key: pd.DatetimeIndex(rows["time"])
         for key, rows in table.groupby(["hour", "day"])
     }
-    dtype = np.promote_types(truth.field.dtype, np.float32)
+    dtype = np.finfo(np.promote_types(truth.field.dtype, np.float32)).dtype
 
     @functools.lru_cache(sample.fields_held)
     def add_up(hour: float, day: int) -> tuple[Field, np.ndarray]:
@@ -142,7 +165,13 @@ def _means(truth: TruthReader, sample: Sample) -> Callable[[pd.Timestamp], Field
 def _rain(
     truth: TruthReader, sample: Sample, dry: float
 ) -> Callable[[pd.Timestamp], RainClimate]:
-    """For each hour of day and, in a long record, each month."""
+    """One dry fraction, and a threshold for each hour and, in a long record, each month."""
+
+    def measured(times: pd.DatetimeIndex) -> RainClimate:
+        field = np.dtype((np.float32, truth.shape))
+        return RainClimate.of(np.fromiter(truth.stream(times), field, len(times)), dry)
+
+    dry_fraction = measured(sample.all_year).dry_fraction
 
     @functools.lru_cache(2 * sample.table["hour"].nunique())
     def climate(hour: float, month: int) -> RainClimate:
@@ -151,8 +180,7 @@ def _rain(
             middle = pd.Timestamp(2000, month, 16).day_of_year
             rows = rows[_days_apart(rows["day"].to_numpy(), middle) <= _RAIN_WINDOW]
         times = pd.DatetimeIndex(_even_sample(rows, sample.size)["time"]).unique()
-        field = np.dtype((np.float32, truth.shape))
-        return RainClimate.of(np.fromiter(truth.stream(times), field, len(times)), dry)
+        return measured(times)._replace(dry_fraction=dry_fraction)
 
     return lambda time: climate(hour_of(time), time.month if sample.seasonal else 1)
 

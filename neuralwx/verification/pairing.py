@@ -5,7 +5,8 @@ import functools
 import logging
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,7 @@ from jaxtyping import Bool
 from neuralwx.data import lazy
 from neuralwx.data.channels import require
 from neuralwx.data.coordinates import require_global
-from neuralwx.data.names import AXES
+from neuralwx.data.names import AXES, listed, long_name
 from neuralwx.data.opening import Paths, name_of, open_each
 from neuralwx.data.precipitation import with_precipitation_totals
 from neuralwx.data.times import parse_time
@@ -37,9 +38,10 @@ class Pairing:
     """Forecasts and their truth, still lazy, cut to what they all share.
 
     Attributes:
-        grid: That of the coarsest forecast, on which all are scored.
+        grid: The coarsest of theirs, on which all are scored.
         cases: Which starts and leads are scored.
         has_persistence: Whether the truth holds the state at every scored start.
+        unscored: The first forecast's variables and levels that another side lacks.
     """
 
     forecasts: Mapping[str, xr.Dataset]
@@ -47,6 +49,7 @@ class Pairing:
     grid: Grid
     cases: Bool[np.ndarray, "start lead"]
     has_persistence: bool
+    unscored: Sequence[str]
 
     @property
     def first(self) -> xr.Dataset:
@@ -108,8 +111,8 @@ def pair(
         _as_forecast(data, title, start)
         for data, title in zip(opened[:-1], titles, strict=False)
     ]
-    observed = _as_truth(opened[-1], titles[-1], predicted[0])
-    predicted[0] = _chosen(predicted[0], titles[0], variables, levels)
+    predicted[0] = wanted = _chosen(predicted[0], titles[0], variables, levels)
+    observed = _as_truth(opened[-1], titles[-1], wanted)
     *predicted, observed = _share_fields([*predicted, observed], titles)
     predicted = _share_cases(predicted, titles)
 
@@ -126,10 +129,19 @@ def pair(
     return Pairing(
         dict(zip(given, predicted, strict=True)),
         observed,
-        min(map(Grid.of, predicted), key=lambda grid: math.prod(grid.shape)),
+        min(
+            map(Grid.of, [*predicted, observed]), key=lambda grid: math.prod(grid.shape)
+        ),
         from_known_state if has_persistence else cases,
         has_persistence,
+        _unscored(wanted, observed),
     )
+
+
+def _unscored(wanted: xr.Dataset, shared: xr.Dataset) -> list[str]:
+    names = [str(name) for name in wanted.data_vars if name not in shared]
+    levels = np.setdiff1d(_levels(wanted), _levels(shared))
+    return names + [f"{level:g} hPa" for level in levels if "level" in shared.dims]
 
 
 def _by_name(forecasts: Forecasts) -> dict[str, Paths | xr.DataArray]:
@@ -198,17 +210,30 @@ def _as_truth(data: xr.Dataset, title: str, forecast: xr.Dataset) -> xr.Dataset:
             )
     if "time" not in data.dims:
         raise UserError(f"There is no time axis in {title}. Give dated analyses.")
-    data = with_precipitation_totals(data, map(str, forecast.data_vars))
-    return _with_wind_speeds(_without_repeats(data, title))
+    try:
+        data = with_precipitation_totals(data, map(str, forecast.data_vars))
+    except UserError as error:
+        if len(forecast.data_vars) == 1:
+            raise
+        logger.warning("%s", error)
+    derived = [name for name, x in forecast.items() if x.dtype.kind == "c"]
+    return _with_wind_speeds(_without_repeats(data, title), derived)
 
 
-def _with_wind_speeds(data: xr.Dataset) -> xr.Dataset:
+def _with_wind_speeds(data: xr.Dataset, replacing: Collection[Any] = ()) -> xr.Dataset:
+    """As u + iv, whose size a `Reader` takes after regridding.
+
+    A mean of speeds is greater than the speed of the mean wind, which is all that a
+    coarser forecast can give.
+    """
     for height in WINDS:
         u, v = (data.variables.get(f"{height}{x}_component_of_wind") for x in "uv")
         name = f"{height}wind_speed"
-        if u is not None and v is not None and u.dims == v.dims and name not in data:
-            dtype = np.promote_types(u.dtype, np.float32)
-            data = data.assign({name: lazy.pointwise(np.hypot, u, v, dtype=dtype)})
+        is_wanted = name not in data or name in replacing
+        if u is not None and v is not None and u.dims == v.dims and is_wanted:
+            dtype = np.promote_types(u.dtype, np.complex64)
+            wind = lazy.pointwise(lambda u, v: u + 1j * v, u, v, dtype=dtype)
+            data = data.assign({name: wind})
     return data
 
 
@@ -219,12 +244,13 @@ def _chosen(
     levels: Sequence[float] | None,
 ) -> xr.Dataset:
     if levels is not None:
-        wanted = np.unique(levels)
-        if not len(wanted) or not np.isin(wanted, _levels(data)).all():
+        wanted = pd.to_numeric(listed(levels, "levels"), errors="coerce")
+        if not np.isin(wanted, _levels(data)).all():
             raise UserError(f"levels is {levels}, but {title} has {_contents(data)}.")
         data = data.sel(level=np.isin(_levels(data), wanted))
     if variables is not None:
-        data = data[[require(data, x).name for x in np.atleast_1d(variables).tolist()]]
+        names = (long_name(x, data) for x in listed(variables, "variables"))
+        data = data[[require(data, name).name for name in names]]
     return data
 
 
@@ -251,14 +277,9 @@ def _share_fields(datasets: list[xr.Dataset], titles: list[str]) -> list[xr.Data
             f"No variable and level is in common: {', and '.join(contents)}. Give the "
             "same fields in each."
         )
-    absent = "Not in the truth" + " or in another forecast" * (len(others) > 1)
-    if lacking := [str(name) for name in first.data_vars if name not in shared]:
-        logger.info("%s, so not scored: %s.", absent, ", ".join(lacking))
     datasets = [data[shared] for data in datasets]
     if "level" not in datasets[0].dims:
         return datasets
-    if lacking := [f"{level:g}" for level in np.setdiff1d(_levels(first), levels)]:
-        logger.info("%s, so not scored: %s hPa.", absent, ", ".join(lacking))
     return [_keep(data, "level", levels) for data in datasets]
 
 
@@ -272,7 +293,7 @@ def _share_cases(forecasts: list[xr.Dataset], titles: list[str]) -> list[xr.Data
                 "are compared on the same starts and leads."
             )
         if max(map(len, labels)) > len(shared):
-            logger.info(
+            logger.warning(
                 "Scoring the %d %ss that all forecasts have.", len(shared), word
             )
         forecasts = [_keep(forecast, axis, shared) for forecast in forecasts]

@@ -33,7 +33,7 @@ def time_blocks(times: int, values_per_time: int) -> list[slice]:
 
 
 class Reader:
-    """Reads selections of one variable, as floats on `grid`."""
+    """Reads selections of one variable, as floats on `grid`. Of a wind, it gives the speed."""
 
     def __init__(self, field: xr.DataArray, grid: Grid) -> None:
         # Without coordinates, which take longer to select from than a field to read.
@@ -52,7 +52,8 @@ class Reader:
         axes = [axis for axis, x in positions.items() if not isinstance(x, int)]
         maps = loaded.set_dims([*axes, "level", "latitude", "longitude"]).values
         maps = maps.astype(np.promote_types(maps.dtype, np.float32), copy=False)
-        return self._regridder(maps).reshape(*maps.shape[:-2], -1)
+        points = self._regridder(maps).reshape(*maps.shape[:-2], -1)
+        return np.abs(points) if np.iscomplexobj(points) else points
 
     def members(
         self, start: int, leads: np.ndarray

@@ -71,7 +71,7 @@ def score(
     Args:
         forecast: A dataset or paths, with `time` the start and `prediction_timedelta`
             the lead; or several by name, as in `{"new": a, "old": b}`.
-        truth: A dataset or paths. It is regridded to the forecast's grid.
+        truth: A dataset or paths. The finer of the two is regridded to the other's grid.
         options: `climatology`, `climatology_period`, `regions`, `thresholds`,
             `variables`, `levels`, `rename` and `start`. They are those of `verify`,
             which also gives the scorecard, rank histograms and spectra.
@@ -142,9 +142,14 @@ def _choose_climatology(
         raise UserError("Give climatology or climatology_period, but not both.")
     if given is not None:
         return GivenClimatology(given, pairing)
-    if isinstance(period, str):
-        period = parse_period(period, "climatology_period")
-    return choose_sample(pairing, period)
+    if not isinstance(period, str):
+        return choose_sample(pairing, period)
+    if sample := choose_sample(pairing, parse_period(period, "climatology_period")):
+        return sample
+    raise UserError(
+        f"climatology_period is {period}, in which the truth has no unscored dates of "
+        "the scored seasons and hours. Give another period, or more of the truth."
+    )
 
 
 def _verify(
@@ -166,6 +171,10 @@ def _verify(
         for name in pairing.variables:
             statistics = Statistics(regions, spectrum, thresholds[name], most)
             totals = add_up(pairing, name, statistics, climatology, bar.update)
+            if pairing.has_persistence and not totals.statistics["weight"].any():
+                # As for rain that is summed from the start on. Only persistence is lost.
+                statistics = dataclasses.replace(statistics, needs_start=False)
+                totals = add_up(pairing, name, statistics, climatology, lambda _: None)
             scores[name] = label.scores(name, totals.statistics)
             scorecard[name] = label.scorecard(name, totals.statistics)
             spectra[name] = label.spectrum(name, totals)
@@ -241,6 +250,9 @@ def _account(pairing: Pairing, climatology: Climatology | None) -> dict[str, Any
             left_out,
             pairing.cases.size,
         )
+    if pairing.unscored:
+        account["not_scored"] = ", ".join(pairing.unscored)
+        logger.warning("Not on every side, so not scored: %s.", account["not_scored"])
     if not pairing.has_persistence:
         logger.info("Persistence is left out: the truth has none of the start times.")
     grids = {

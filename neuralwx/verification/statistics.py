@@ -42,17 +42,19 @@ class Statistics:
     Attributes:
         thresholds: Of the events "above this value" that get Brier scores.
         members: The most that any forecast has. Ensemble statistics need several.
+        needs_start: Whether a point is scored only if the truth has it at the start.
     """
 
     regions: Regions
     spectrum: MidlatitudeSpectrum
     thresholds: Sequence[float]
     members: int
+    needs_start: bool = True
 
     def __call__(self, case: Case, level: int) -> Sums:
         truth = case.truth[level]
         present = np.isfinite(truth)
-        if case.initial is not None:
+        if case.initial is not None and self.needs_start:
             present &= np.isfinite(case.initial[level])
         forecasts = [members[:, level] for members in case.forecasts]
         baselines = [

@@ -194,6 +194,12 @@ def test_what_grib_cannot_hold_is_refused(tmp_path, arguments, message):
         writer_for(tmp_path / "out.grib2", blank_of(**arguments)[0])
 
 
+@pytest.mark.parametrize("name", ["=1+1", "<script>", "a/b"])
+def test_a_name_that_netcdf_forbids_is_refused(tmp_path, name):
+    with pytest.raises(UserError, match="NetCDF allows no variable named"):
+        writer_for(tmp_path / "out.nc", blank_of([(name,)])[0])
+
+
 def test_lost_parts_are_noticed(tmp_path):
     blank, channels = blank_of([(RAIN,)], 1)
     for name in ("out.zarr", "out.grib2"):

@@ -74,6 +74,25 @@ def test_a_long_record_uses_the_day_of_year_window(make_truth, make_forecast, st
     assert "day of year" in scores.climatology
 
 
+def test_a_climatology_is_of_the_scored_season(make_truth, make_forecast):
+    truth = make_truth("2021-01-01", count=360, every="1D", shape=(4, 3))
+    truth = uniform(truth, 1e5 + 100 * truth["time"].dt.month.isin([6, 7, 8]).values)
+    july = make_forecast(truth, ["2021-07-15"], [24])
+    np.testing.assert_allclose(bias(score(july, truth)), 0, atol=1e-6)
+    winter_and_july = truth.sel(time=truth["time"].dt.dayofyear.isin([1, 2, 196, 197]))
+    assert score(july, winter_and_july).climatology.startswith("left out")
+
+
+def test_the_dry_fraction_is_of_all_hours(make_truth, make_forecast):
+    like = make_truth(count=160)[PRESSURE].drop_attrs()
+    truth = (xr.full_like(like, 1e-3) * (like["time"].dt.hour > 0)).to_dataset(
+        name=RAIN
+    )
+    forecast = 0 * make_forecast(truth, hours=[6])
+    seeps = score(forecast, truth)[RAIN].sel(source="forecast", metric="seeps")
+    np.testing.assert_allclose(seeps, 4 / (1 - 0.25) / 2)  # Dry for heavy.
+
+
 def test_a_million_times_are_sampled_not_scanned(make_truth, make_forecast):
     times = pd.date_range("1900-01-01", "2050-12-31", freq="h")
     small = make_truth(shape=(4, 3))[[PRESSURE]]

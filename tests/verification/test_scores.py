@@ -8,6 +8,8 @@ import xarray as xr
 
 from neuralwx import UserError, open_dataset, score
 from neuralwx.data import lazy
+from neuralwx.geometry.grids import Grid
+from neuralwx.geometry.regridding import regrid
 from neuralwx.verification import reading
 from neuralwx.verification.tables import to_frame
 
@@ -303,6 +305,7 @@ def test_a_grib_forecast_is_scored(shared):
         ({"levels": [300]}, "500, 850 hPa"),
         ({"start": "2020-01-06"}, "Leave start out"),
         ({"climatology_period": "2020"}, "Give a period"),
+        ({"climatology_period": "1990/2019"}, "no unscored dates"),
     ],
 )
 def test_mistaken_options_are_named(forecast, truth, options, message):
@@ -332,3 +335,31 @@ def test_memory_does_not_grow_with_the_starts(make_truth, monkeypatch):
 
     # The longer forecast is 30 MB, and the shorter 4 MB.
     assert peak(56) < peak(8) + 5e6
+
+
+@pytest.mark.parametrize("coarse", ["forecast", "truth"])
+def test_a_perfect_wind_on_another_grid_has_no_error(make_truth, make_forecast, coarse):
+    like = make_truth(shape=(16, 9))["temperature"].drop_attrs() - 270
+    fine = xr.Dataset({"u_component_of_wind": like, "v_component_of_wind": -like})
+    sides = {"forecast": fine, "truth": fine.assign(wind_speed=abs(like) * 2**0.5)}
+    sides[coarse] = regrid(fine, Grid.equiangular(8, 5))
+    scores = score(make_forecast(sides["forecast"]), sides["truth"])
+    for name in ("u_component_of_wind", "wind_speed"):
+        np.testing.assert_allclose(pick(scores, name=name), 0, atol=1e-5)
+
+
+def test_a_variable_that_no_start_has_loses_only_persistence(make_forecast, truth):
+    forecast = make_forecast(truth, ["2020-01-06T00"]) + 2
+    truth[PRESSURE].loc["2020-01-06T00"] = np.nan
+    scores = score(forecast, truth)
+    np.testing.assert_allclose(pick(scores), 2)
+    assert np.isnan(pick(scores, source="persistence")).all()
+
+
+def test_rain_that_cannot_be_summed_is_left_out_and_named(forecast, truth):
+    forecast["total_precipitation_6hr"] = 0 * forecast[PRESSURE].drop_attrs()
+    truth["total_precipitation"] = 0 * truth[PRESSURE].drop_attrs()
+    assert score(forecast, truth).not_scored == "total_precipitation_6hr"
+    chosen = score(forecast, truth, variables="msl,temperature", levels="850")
+    assert list(chosen) == [PRESSURE, "temperature"] and chosen["level"] == 850
+    assert "not_scored" not in chosen.attrs

@@ -24,7 +24,12 @@ class Writer:
     """Fills a `blank_forecast` in at `path`. One that it cannot hold is refused at once.
 
     Whenever the process is killed, a new writer can go on from the last `secure`.
+
+    Attributes:
+      least_share: of the values' size in float32, that the file is sure to need.
     """
+
+    least_share = 1.0
 
     def __init__(self, path: Path, blank: xr.Dataset):
         self.path, self.blank = path, blank

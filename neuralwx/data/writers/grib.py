@@ -84,6 +84,8 @@ Keys = dict[str, int | float]
 class GribWriter(Writer):
     """Appends a message for each map, north first, packed in 24 bits."""
 
+    least_share = 0.7
+
     def __init__(self, path: Path, blank: xr.Dataset):
         super().__init__(path, blank)
         if blank.sizes.get("number", 1) > _MOST_MEMBERS:

@@ -5,18 +5,31 @@ allocates each field, as one plain stretch of the file, and the values go there 
 """
 
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import h5py
 import netCDF4
 import numpy as np
+import xarray as xr
 
 from neuralwx.data.writers.blank import Piece
 from neuralwx.data.writers.files import Writer
+from neuralwx.errors import UserError
 
 
 class NetcdfWriter(Writer):
+    def __init__(self, path: Path, blank: xr.Dataset):
+        super().__init__(path, blank)
+        for name in map(str, blank):
+            if not re.fullmatch(r"\w[^/\x00-\x1f\x7f]*(?<! )", name):
+                raise UserError(
+                    f"NetCDF allows no variable named {name!r}. Write a .zarr store, or "
+                    "leave it out with --variables."
+                )
+
     def create(self) -> None:
         axes = self.blank.drop_vars(list(self.blank))
         whole = {axis: {"_FillValue": None} for axis in axes.coords}

@@ -19,6 +19,8 @@ _COMPRESSOR: dict[str, Any] = {"id": "blosc", "cname": "lz4", "clevel": 5, "shuf
 
 
 class ZarrWriter(Writer):
+    least_share = 0.4
+
     def create(self) -> None:
         axes = self.blank.drop_vars(list(self.blank))
         axes.to_zarr(self.path, zarr_format=2, consolidated=False)
