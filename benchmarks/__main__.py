@@ -11,6 +11,12 @@ import pkgutil
 BENCHMARKS = {
     "graphcast-train": "graphcast:train",
     "graphcast-forecast": "graphcast:forecast",
+    "graphcast-train-bfloat16": "graphcast:train_bfloat16",
+    "graphcast-forecast-bfloat16": "graphcast:forecast_bfloat16",
+    "graphcast-rollout": "graphcast:rollout",
+    "graphcast-graphs": "graphcast:graphs",
+    "fgn-train": "fgn:train",
+    "fgn-forecast": "fgn:forecast",
     "gencast-sample": "gencast:sample",
     "gencast-train": "gencast:train",
     "gencast-sample-wide": "gencast:wide_sample",

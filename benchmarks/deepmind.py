@@ -1,5 +1,6 @@
-"""A workload as DeepMind's code takes it (google-deepmind/graphcast, commit 08cf736)."""
+"""A workload as DeepMind's code takes it."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,6 @@ import haiku as hk
 import jax
 import numpy as np
 import xarray as xr
-from graphcast import casting, grid_mesh_connectivity, normalization, xarray_jax
 from scipy.spatial import KDTree
 
 from benchmarks.race import Side
@@ -19,17 +19,19 @@ from neuralwx.geometry import graphs
 from neuralwx.geometry.grids import Grid
 from neuralwx.geometry.icosahedron import mesh_hierarchy
 
+# (scales, means, scales of differences) → a predictor inside its normalisation
+Create = Callable[[xr.Dataset, xr.Dataset, xr.Dataset], Any]
 Convert = Callable[..., dict[str, np.ndarray]]
 
 
 class Peer:
-    """A Haiku predictor inside its normalisation, with random weights and data.
+    """A Haiku predictor, with random weights and data.
 
     Args:
       convert: from its parameters to our weights, as in `neuralwx.pretrained`.
     """
 
-    def __init__(self, workload: Workload, create: Callable[[], Any], convert: Convert):
+    def __init__(self, workload: Workload, create: Create, convert: Convert):
         self._workload, self._convert = workload, convert
         statistics = workload.task().statistics
         means, scales, differences = (
@@ -37,17 +39,14 @@ class Peer:
             for i in range(3)
         )
         # Where two faces are equally near either is right, so both sides get the same one.
-        mock.patch.object(
-            grid_mesh_connectivity, "in_mesh_triangle_indices", _faces
+        mock.patch(
+            "trimesh.proximity.ProximityQuery.on_surface",
+            lambda query, points: (None, None, _our_faces(query._mesh, workload.grid)),
         ).start()
-
-        def predictor() -> Any:
-            cast = casting.Bfloat16Cast(create(), workload.precision == "bfloat16")
-            return normalization.InputsAndResiduals(cast, scales, means, differences)
-
+        predictor = functools.partial(create, scales, means, differences)
         self._predict = hk.transform(lambda *data: predictor()(*data))
         self._loss = hk.transform(
-            lambda *data: xarray_jax.unwrap_data(predictor().loss(*data)[0].mean())
+            lambda *data: jax.tree.leaves(predictor().loss(*data)[0].mean())[0]
         )
         self._key, self._data = jax.random.key(0), jax.device_put(_datasets(workload))
         # Its own first weights have zeros, behind which a difference could hide.
@@ -56,7 +55,7 @@ class Peer:
             lambda x: jax.device_put(
                 rng.standard_normal(x.shape, np.float32) / max(len(x), 64) ** 0.5
             ),
-            jax.eval_shape(self._loss.init, self._key, *self._data),
+            jax.eval_shape(self._predict.init, self._key, *self._data),
         )
 
     def weights(self) -> dict[str, np.ndarray]:
@@ -82,6 +81,7 @@ class Peer:
         channels = self._workload.task().channels
 
         def outputs(result: xr.Dataset) -> dict[str, np.ndarray]:
+            result = result.isel(sample=0, missing_dims="ignore")
             result = result.transpose("batch", "time", ..., "lat", "lon")
             return {
                 "fields": np.concatenate([c.of(result).values for c in channels], 1)
@@ -115,13 +115,17 @@ def _datasets(workload: Workload) -> tuple[xr.Dataset, ...]:
     inputs, targets = (labelled(workload, x, task.channels) for x in batch[:2])
     static = {c.variable: (("lat", "lon"), x) for c, x in task.static.items()}
     inputs = inputs.drop_vars(task.output_only).assign(forcings.isel(time=slice(2)))
-    return inputs.assign(static), targets, forcings.isel(time=[2])
-
-
-def _faces(*, grid_latitude: Any, grid_longitude: Any, mesh: Any) -> tuple[Any, ...]:
-    ours = mesh_hierarchy(round(math.log(len(mesh.faces) / 20, 4)))[-1]
-    edges = graphs.nearest_face_edges(
-        ours, graphs.Nodes.of_grid(Grid(grid_latitude, grid_longitude))
+    leads = np.arange(-1, workload.steps + 1) * task.step.astype("m8[ns]")
+    return (
+        inputs.assign(static).assign_coords(time=leads[:2]),
+        targets.assign_coords(time=leads[2:]),
+        forcings.isel(time=slice(2, None)).assign_coords(time=leads[2:]),
     )
-    _, renumbered = KDTree(mesh.vertices).query(ours.vertices)
-    return edges[:, 1], renumbered[edges[:, 0]]
+
+
+def _our_faces(mesh: Any, grid: str) -> np.ndarray:
+    """By their numbers, which may be in another order."""
+    ours = mesh_hierarchy(round(math.log(len(mesh.faces) / 20, 4)))[-1]
+    edges = graphs.nearest_face_edges(ours, graphs.Nodes.of_grid(Grid.named(grid)))
+    centres = ours.vertices[edges[:, 0]].reshape(-1, 3, 3).mean(axis=1)
+    return KDTree(mesh.triangles_center).query(centres)[1]

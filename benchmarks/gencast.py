@@ -7,10 +7,10 @@ from typing import Any
 from unittest import mock
 
 from benchmarks import ours
-from benchmarks.race import Side, race, trial
+from benchmarks.attention import race_fastest_attention
+from benchmarks.race import Side, race, worst_of
 from benchmarks.workloads import TRAINING_LEVEL, G, Workload
 from neuralwx.models.gencast import GenCast, GenCastOptions
-from neuralwx.parallel.compilation import compiler_options
 
 _PAPER_WIDTH = 512
 # The peer's sampled step takes minutes, so one stands for this many rounds.
@@ -26,8 +26,7 @@ def train(rounds: int) -> dict[str, Any]:
         f"mesh_{r}": _compare("train", G.resized(mesh_refinements=r), rounds)
         for r in (4, 5)
     }
-    ratios = [case["ratio"] for case in cases.values()]
-    return {"ratio": min(ratios) if all(ratios) else None, **cases}
+    return worst_of(cases)
 
 
 wide_sample = functools.partial(sample, width=_PAPER_WIDTH, noise_levels=5)
@@ -56,35 +55,18 @@ def scaling(rounds: int) -> dict[str, Any]:
 
 
 def _compare(work: str, workload: Workload, rounds: int) -> dict[str, Any]:
+    side = functools.partial(our_side, work, workload)
     if not importlib.util.find_spec("graphcast"):
-        return race(functools.partial(our_side, work, workload, None), {}, rounds, 0)
-    from benchmarks import gencast_peer
+        return race(functools.partial(side, None), {}, rounds, 0)
+    from benchmarks import gencast_peer as peer
 
-    # Together its settings would not fit in memory. Each is tried alone, on a short sampler.
-    short = workload.resized(noise_levels=2)
-    settings = {
-        attention + suffix: (attention, flags)
-        for attention in gencast_peer.ATTENTION
-        for suffix, flags in (("", {}), ("_with_our_flags", compiler_options()))
-    }
-    trials = {
-        name: trial(functools.partial(gencast_peer.side, work, short, *setting))
-        for name, setting in settings.items()
-    }
-    fastest = min(trials, key=lambda name: trials[name].seconds or math.inf)
-    peer = functools.partial(gencast_peer.side, work, workload, *settings[fastest])
-    result = race(
-        functools.partial(
-            our_side, work, workload, gencast_peer.create(workload.coarse()).weights()
-        ),
-        {fastest: peer} if trials[fastest].seconds else {},
+    weights = peer.create(workload.coarse()).weights()
+    return race_fastest_attention(
+        functools.partial(side, weights),
+        functools.partial(peer.side, work, workload),
         rounds,
-        tolerance=1e-3,
+        shorter=functools.partial(peer.side, work, workload.resized(noise_levels=2)),
     )
-    if "temporary_mib" in result:
-        least = min(x.temporary_mib for x in trials.values())
-        result["memory_share"] = round(result["temporary_mib"]["ours"] / least, 3)
-    return result | {"trials": {name: x._asdict() for name, x in trials.items()}}
 
 
 def our_side(work: str, workload: Workload, weights: Any) -> Side:

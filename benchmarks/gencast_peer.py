@@ -5,15 +5,12 @@ from unittest import mock
 
 import jax
 import xarray as xr
-from graphcast import denoiser, gencast, samplers_utils
+from graphcast import denoiser, gencast, normalization, samplers_utils
 
 from benchmarks.deepmind import Peer, labelled
 from benchmarks.race import Side
 from benchmarks.workloads import TRAINING_LEVEL, Workload
 from neuralwx.pretrained.gencast import convert_weights
-
-# Its third kernel is for TPUs alone.
-ATTENTION = ("triblockdiag_mha", "mha")
 
 _draw_noise, _level_at = (
     samplers_utils.spherical_white_noise_like,
@@ -21,7 +18,7 @@ _draw_noise, _level_at = (
 )
 
 
-def create(workload: Workload, attention: str = ATTENTION[0]) -> Peer:
+def create(workload: Workload, attention: str = "triblockdiag_mha") -> Peer:
     options = workload.options
     network = denoiser.DenoiserArchitectureConfig(
         sparse_transformer_config=denoiser.SparseTransformerConfig(
@@ -38,9 +35,12 @@ def create(workload: Workload, attention: str = ATTENTION[0]) -> Peer:
     )
     sampler = gencast.SamplerConfig(num_noise_levels=options.noise_levels)
     configs = network, sampler, gencast.NoiseConfig(), denoiser.NoiseEncoderConfig()
-    return Peer(
-        workload, lambda: gencast.GenCast(gencast.TASK, *configs), convert_weights
-    )
+
+    def predictor(*statistics: xr.Dataset) -> Any:
+        model = gencast.GenCast(gencast.TASK, *configs)
+        return normalization.InputsAndResiduals(model, *statistics)
+
+    return Peer(workload, predictor, convert_weights)
 
 
 def side(

@@ -1,48 +1,102 @@
-"""GraphCast in float32: the loss and its gradient, and one step of a forecast."""
+"""GraphCast: the loss and its gradient, a forecast's step, a rollout, and the graphs."""
 
 import dataclasses
 import functools
 import importlib.util
+import math
+import os
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from benchmarks import ours
-from benchmarks.race import matmul_rate, peer_settings, race
-from benchmarks.workloads import S, Workload
+from benchmarks.race import Builder, Side, matmul_rate, peer_settings, race, worst_of
+from benchmarks.workloads import M, S, Workload
+from neuralwx.models.graphcast import GraphCast
+
+# Relative to an array's largest value. The peers' sums are in bfloat16 too.
+_TOLERANCES = {"float32": 1e-3, "bfloat16": 0.3}
 
 
-def train(rounds: int) -> dict[str, Any]:
-    return _compare("train", S, rounds, passes=3)
-
-
-def forecast(rounds: int) -> dict[str, Any]:
-    return _compare("forecast", S, rounds, passes=1)
-
-
-def _compare(work: str, workload: Workload, rounds: int, passes: int) -> dict[str, Any]:
-    peer = weights = None
-    if importlib.util.find_spec("graphcast"):
-        from benchmarks import graphcast_peer as peer
-
-        weights = peer.create(workload.coarse()).weights()
-
-    def at(batch_size: int) -> dict[str, Any]:
-        case = dataclasses.replace(workload, batch_size=batch_size)
-        peers = {
-            name: functools.partial(peer.side, work, case, flags)
-            for name, flags in peer_settings("deepmind").items()
-            if peer
+def _both_sizes(work: str, precision: str, rounds: int) -> dict[str, Any]:
+    """M takes ten times as long as S, and so has fewer rounds."""
+    cases = {"S": (S, rounds), "M": (M, math.ceil(rounds / 3))}
+    return worst_of(
+        {
+            name: compare(work, dataclasses.replace(x, precision=precision), count)
+            for name, (x, count) in cases.items()
         }
-        result = race(
-            functools.partial(getattr(ours, work), case, weights), peers, rounds, 1e-3
-        )
-        rate = passes * _operations(case) / result["seconds"]["ours"]
-        return result | {"matmul_share": round(rate / matmul_rate(), 2)}
+    )
 
-    result = at(workload.batch_size)
-    return result | ({"batch_1": at(1)} if workload.batch_size > 1 else {})
+
+train = functools.partial(_both_sizes, "train", "float32")
+forecast = functools.partial(_both_sizes, "forecast", "float32")
+train_bfloat16 = functools.partial(_both_sizes, "train", "bfloat16")
+forecast_bfloat16 = functools.partial(_both_sizes, "forecast", "bfloat16")
+
+
+def rollout(rounds: int) -> dict[str, Any]:
+    """Of 12 steps and one example, rematerialised as the 0.25° preset is."""
+    case = dataclasses.replace(S, batch_size=1, steps=12, rematerialize=GraphCast.parts)
+    weights, peers = _deepmind("train", case)
+    side = functools.partial(ours.train, case, weights)
+    return race(side, peers, math.ceil(rounds / 3), 1e-2)
+
+
+def graphs(rounds: int) -> dict[str, Any]:
+    """At 0.25°. DeepMind's take a minute, so there is one round."""
+    case, peers = Workload("graphcast:0.25deg", "1440x721", {"layers": 1}), {}
+    if importlib.util.find_spec("graphcast"):
+        from benchmarks import graphcast_peer
+
+        peers["deepmind"] = functools.partial(graphcast_peer.graphs, case)
+    return race(functools.partial(_our_graphs, case), peers, 1, 1e-4)
+
+
+def compare(work: str, workload: Workload, rounds: int) -> dict[str, Any]:
+    weights, peers = _deepmind(work, workload)
+    if importlib.util.find_spec("physicsnemo"):
+        from benchmarks import graphcast_nvidia
+
+        for name, compiled in (("physicsnemo", False), ("physicsnemo_compiled", True)):
+            peers[name] = functools.partial(
+                graphcast_nvidia.side, work, workload, weights, compiled
+            )
+    side = functools.partial(getattr(ours, work), workload, weights)
+    result = race(side, peers, rounds, _TOLERANCES[workload.precision])
+    operations = (3 if work == "train" else 1) * _operations(workload)
+    rate = operations / result["seconds"]["ours"]
+    return result | {"matmul_share": round(rate / matmul_rate(workload.precision), 2)}
+
+
+def _deepmind(work: str, workload: Workload) -> tuple[Any, dict[str, Builder]]:
+    """Its weights and its settings, if it is installed."""
+    if not importlib.util.find_spec("graphcast"):
+        return None, {}
+    from benchmarks import graphcast_peer as peer
+
+    return peer.create(workload.coarse()).weights(), {
+        name: functools.partial(peer.side, work, workload, flags)
+        for name, flags in peer_settings("deepmind").items()
+    }
+
+
+def _our_graphs(workload: Workload) -> Side:
+    """A whole model is built, with an empty cache, which it fills."""
+    blueprint = workload.blueprint()
+
+    def build() -> dict[str, np.ndarray]:
+        with tempfile.TemporaryDirectory() as os.environ["NEURALWX_CACHE"]:
+            model = jax.block_until_ready(blueprint.build())
+        return {
+            part: np.array(getattr(model, part).edges.senders.shape)
+            for part in model.parts
+        }
+
+    return Side(build, dict)
 
 
 def _operations(workload: Workload) -> float:

@@ -19,6 +19,7 @@ from neuralwx.weather.objectives import create_objective
 
 def build(workload: Workload, weights: Any = None) -> Simulator:
     model = workload.blueprint().build()
+    model.set_attributes(rematerialize=workload.rematerialize, raise_if_not_found=False)
     return with_weights(model, weights) if weights else model
 
 

@@ -1,14 +1,12 @@
 """PhysicsNeMo's MeshGraphNet, with its own graph building and our weights."""
 
-from collections.abc import Iterator
-from typing import Any
-
 import numpy as np
 import torch
 from physicsnemo.datapipes.gnn.lagrangian_dataset import LagrangianDataset, graph_update
 from physicsnemo.models.meshgraphnet import MeshGraphNet
 from torch_geometric.data import Data
 
+from benchmarks import nvidia
 from benchmarks.particles import RADIUS, network, pool
 from benchmarks.race import Side
 from neuralwx.training.state import weights_of
@@ -29,9 +27,13 @@ def train(particles: int, concat_trick: bool, compiled: bool) -> Side:
         hidden_dim_node_decoder=options.coder_width,
         do_concat_trick=concat_trick,
     )
-    with torch.no_grad():
-        for name, view in _views(model, lambda x: x):
-            view.copy_(torch.tensor(np.asarray(weights[name])))
+    mlps = {
+        "node_encoder": (model.node_encoder, [0]),
+        "edge_encoder": (model.edge_encoder, [0]),
+        "decoder": (model.node_decoder, [0]),
+        **nvidia.layers_of(model.processor.processor_layers, "layers"),
+    }
+    nvidia.set_weights(mlps, weights)
     forward = torch.compile(model) if compiled else model
     positions, types = torch.tensor(window.positions), torch.tensor(window.types).long()
     bounds = world.box.lower[0], world.box.upper[0]
@@ -52,37 +54,4 @@ def train(particles: int, concat_trick: bool, compiled: bool) -> Side:
         loss.backward()
         return loss.item()
 
-    def outputs(loss: float) -> dict[str, np.ndarray]:
-        gradients = {name: x.numpy() for name, x in _views(model, lambda x: x.grad)}
-        return {"loss": np.array(loss), **gradients}
-
-    return Side(call, outputs)
-
-
-def _views(model: MeshGraphNet, part: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """A `part` of each of their parameters, by our names and in our layout."""
-    mlps = {
-        "node_encoder": (model.node_encoder, [0]),
-        "edge_encoder": (model.edge_encoder, [0]),
-        "decoder": (model.node_decoder, [0]),
-    }
-    blocks = model.processor.processor_layers
-    for index in range(len(blocks) // 2):
-        mlps[f"layers/{index}/edge_mlp"] = blocks[2 * index].edge_mlp, [0, 1, 2]
-        mlps[f"layers/{index}/node_mlp"] = blocks[2 * index + 1].node_mlp, [1, 0]
-    for name, (mlp, inputs) in mlps.items():
-        linears = [x for x in mlp.model if isinstance(x, torch.nn.Linear)]
-        kernels = [part(x.weight).T for x in linears]
-        biases = [part(x.bias) for x in linears]
-        if hasattr(mlp, "lin_efeat"):
-            first = [part(x).T for x in (mlp.lin_efeat, mlp.lin_src, mlp.lin_dst)]
-            biases.insert(0, part(mlp.bias))
-        else:
-            first = kernels.pop(0).chunk(len(inputs))
-        for index, kernel in zip(inputs, first, strict=True):
-            yield f"{name}/input_kernels/{index}", kernel
-        yield from ((f"{name}/kernels/{i}", x) for i, x in enumerate(kernels))
-        yield from ((f"{name}/biases/{i}", x) for i, x in enumerate(biases))
-        if isinstance(norm := mlp.model[-1], torch.nn.LayerNorm):
-            yield f"{name}/norm/scale", part(norm.weight)
-            yield f"{name}/norm/offset", part(norm.bias)
+    return Side(call, lambda loss: {"loss": np.array(loss), **nvidia.gradients(mlps)})

@@ -1,6 +1,5 @@
 """One process for each side, called in turn, and the median of their ratios."""
 
-import contextlib
 import dataclasses
 import multiprocessing
 import os
@@ -15,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from neuralwx.command import keep_freed_memory
-from neuralwx.parallel.compilation import compiler_options
+from neuralwx.layers.linear import matmul
+from neuralwx.parallel.compilation import cache_compilations, compiler_options, jit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,39 +39,43 @@ _side: Side  # Of this process.
 def race(
     ours: Builder, peers: Mapping[str, Builder], rounds: int, tolerance: float
 ) -> dict[str, Any]:
-    """`ratio` is the time of the peer's fastest setting over ours; None with no peer."""
-    builders = {"ours": ours, **peers}
-    with contextlib.ExitStack() as stack:
-        workers = {name: stack.enter_context(new_process()) for name in builders}
-        starting = {
-            name: workers[name].submit(_start, x) for name, x in builders.items()
-        }
-        outputs = {name: job.result()[0] for name, job in starting.items()}
-        memory = {name: job.result()[1] for name, job in starting.items()}
-        difference = max(
-            (_difference(outputs["ours"], outputs[name]) for name in peers),
-            default=None,
-        )
-        if difference is not None and not difference <= tolerance:
-            raise SystemExit(
-                f"The outputs differ by {difference:.2g}, over {tolerance}."
-            )
-        times: dict[str, list[float]] = {name: [] for name in builders}
-        for _ in range(rounds):
-            for name, worker in workers.items():
-                times[name].append(worker.submit(_time).result())
-    ratios = [statistics.median(np.divide(times[x], times["ours"])) for x in peers]
+    """`ratio` is the time of the peer's fastest setting over ours; None with no peer.
+
+    The peers take their turns one by one, since together they may not fit in memory.
+    """
+    times: dict[str, list[float]] = {"ours": []}
+    ratios, differences, memory = {}, [], {}
+    with new_process() as us:
+        starting = us.submit(_start, ours)
+        for name, build in peers.items():
+            with new_process() as them:
+                theirs, memory[name] = them.submit(_start, build).result()
+                differences.append(_difference(starting.result()[0], theirs))
+                if not differences[-1] <= tolerance:
+                    raise SystemExit(
+                        f"{name} differs by {differences[-1]:.2g}, over {tolerance}."
+                    )
+                own, times[name] = _in_turn(rounds, us, them)
+            times["ours"] += own
+            ratios[name] = round(statistics.median(np.divide(times[name], own)), 2)
+        memory["ours"] = starting.result()[1]
+        times["ours"] = times["ours"] or _in_turn(rounds, us)[0]
     result = {
-        "ratio": round(min(ratios), 2) if peers else None,
+        "ratio": min(ratios.values(), default=None),
+        "ratios": ratios,
         "seconds": {name: round(statistics.median(x), 4) for name, x in times.items()},
-        "largest_difference": difference,
+        "largest_difference": max(differences, default=None),
     }
-    if all(memory.values()):
-        result["temporary_mib"] = {name: round(x / 2**20) for name, x in memory.items()}
-        if peers:
-            least = min(memory[name] for name in peers)
-            result["memory_share"] = round(memory["ours"] / least, 3)
+    if known := {name: x for name, x in memory.items() if x}:
+        result["temporary_mib"] = {name: round(x / 2**20) for name, x in known.items()}
+        if (own_bytes := known.pop("ours", 0)) and known:
+            result["memory_share"] = round(own_bytes / min(known.values()), 3)
     return result
+
+
+def worst_of(cases: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+    ratios = [case["ratio"] for case in cases.values()]
+    return {"ratio": min(ratios) if all(ratios) else None, **cases}
 
 
 class Trial(NamedTuple):
@@ -99,11 +103,11 @@ def peer_settings(name: str) -> dict[str, dict[str, str]]:
     return {name: {}, **each} | ({f"{name}_with_our_flags": ours} if ours else {})
 
 
-def matmul_rate() -> float:
-    """The best float32 operations a second that XLA reaches on this machine."""
+def matmul_rate(precision: str = "float32") -> float:
+    """The most operations a second that XLA reaches on this machine."""
     x, product = (
-        jnp.ones((2048, 2048)),
-        jax.jit(lambda x: jnp.dot(x, x, precision="highest")),
+        jnp.ones((2048, 2048), precision),
+        jit(lambda x: matmul(x, x)),
     )
     return 2 * 2048**3 / min(_seconds(lambda: product(x)) for _ in range(10))
 
@@ -111,6 +115,7 @@ def matmul_rate() -> float:
 def _build(build: Builder) -> int:
     global _side
     keep_freed_memory()
+    cache_compilations()
     _side = build()
     return _side.compiled.memory_analysis().temp_size_in_bytes if _side.compiled else 0
 
@@ -118,6 +123,11 @@ def _build(build: Builder) -> int:
 def _start(build: Builder) -> tuple[Mapping[str, np.ndarray], int]:
     memory = _build(build)
     return _side.outputs(jax.device_get(_side.call())), memory
+
+
+def _in_turn(rounds: int, *workers: ProcessPoolExecutor) -> list[list[float]]:
+    times = [[x.submit(_time).result() for x in workers] for _ in range(rounds)]
+    return np.transpose(times).tolist()
 
 
 def _time() -> float:

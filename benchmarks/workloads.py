@@ -25,6 +25,8 @@ class Workload:
     sizes: dict[str, Any] = dataclasses.field(default_factory=dict)
     batch_size: int = 1
     precision: str = "float32"
+    steps: int = 1
+    rematerialize: tuple[str, ...] = ()
 
     @property
     def config(self) -> ConfigDict:
@@ -78,7 +80,11 @@ class Workload:
                 rng.standard_normal(
                     (self.batch_size, *sizes, *task.grid.shape), np.float32
                 )
-                for sizes in ((2, channels), (1, channels), (3, forcings))
+                for sizes in (
+                    (2, channels),
+                    (self.steps, channels),
+                    (2 + self.steps, forcings),
+                )
             )
         )
 
@@ -95,8 +101,12 @@ S = Workload(
     {"mesh_refinements": 3, "width": 128, "layers": 8, "decoder_edge_scale": 0.0},
     batch_size=4,
 )
+M = dataclasses.replace(
+    S.resized(mesh_refinements=4, width=256, layers=16), grid="240x121", batch_size=1
+)
 G = Workload(
     "gencast:1deg", "64x32", {"mesh_refinements": 5, "width": 128, "layers": 4}
 )
+F = Workload("fgn:mini", G.grid, G.sizes)
 # The noise level at which GenCast's training is compared.
 TRAINING_LEVEL = 1.5
