@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import scipy.sparse
 import xarray as xr
-from jaxtyping import Float
+from jaxtyping import Float, Inexact
 
 from neuralwx.geometry.grids import (
     COORDINATE_TOLERANCE,
@@ -78,7 +78,7 @@ class Regridder:
 
 def _regrid_maps(
     maps: np.ndarray, rows: scipy.sparse.csr_array, columns: scipy.sparse.csr_array
-) -> Float[np.ndarray, "*batch latitude longitude"]:
+) -> Inexact[np.ndarray, "*batch latitude longitude"]:
     def average(values: np.ndarray) -> np.ndarray:
         return (columns @ (rows @ values).T).T
 
