@@ -9,6 +9,7 @@ import pkgutil
 
 # Imported when chosen, since each has needs of its own.
 BENCHMARKS = {
+    "table": "table:run",
     "graphcast-train": "graphcast:train",
     "graphcast-forecast": "graphcast:forecast",
     "graphcast-train-bfloat16": "graphcast:train_bfloat16",
@@ -23,6 +24,9 @@ BENCHMARKS = {
     "gencast-train-wide": "gencast:wide_train",
     "gencast-scaling": "gencast:scaling",
     "neuralgcm-forecast": "neuralgcm:forecast",
+    "neuralgcm-gradient": "neuralgcm:gradient",
+    "run": "training:overhead",
+    "time-to-loss": "recipes:time_to_loss",
     "loader": "loader:run",
     "preparation": "preparation:scaling",
     "streaming": "streaming:run",
@@ -44,9 +48,13 @@ def main() -> None:
     parser.add_argument("name", choices=BENCHMARKS)
     parser.add_argument("--json", action="store_true", help="print one line")
     parser.add_argument("--rounds", type=int, default=15, help="calls of each side")
+    parser.add_argument("--data", help="PATHS of real data, for time-to-loss")
     arguments = parser.parse_args()
+    if arguments.data and arguments.name != "time-to-loss":
+        parser.error("only time-to-loss takes --data")
     benchmark = pkgutil.resolve_name(f"benchmarks.{BENCHMARKS[arguments.name]}")
-    result = {"name": arguments.name, **benchmark(arguments.rounds)}
+    data = {"data": arguments.data} if arguments.data else {}
+    result = {"name": arguments.name, **benchmark(arguments.rounds, **data)}
     print(json.dumps(result, indent=None if arguments.json else 2))
     if result.get("failed"):
         raise SystemExit(1)

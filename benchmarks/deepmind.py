@@ -40,8 +40,8 @@ class Peer:
         )
         # Where two faces are equally near either is right, so both sides get the same one.
         mock.patch(
-            "trimesh.proximity.ProximityQuery.on_surface",
-            lambda query, points: (None, None, _our_faces(query._mesh, workload.grid)),
+            "trimesh.proximity.closest_point",
+            lambda mesh, points: (None, None, _our_faces(mesh, workload.grid)),
         ).start()
         predictor = functools.partial(create, scales, means, differences)
         self._predict = hk.transform(lambda *data: predictor()(*data))

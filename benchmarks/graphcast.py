@@ -78,9 +78,12 @@ def _deepmind(work: str, workload: Workload) -> tuple[Any, dict[str, Builder]]:
         return None, {}
     from benchmarks import graphcast_peer as peer
 
+    settings = peer_settings("deepmind", workload.precision)
+    if workload.steps == 1:  # It then has no barriers, which one of our flags is for.
+        settings = {k: x for k, x in settings.items() if "_with_xla" not in k}
     return peer.create(workload.coarse()).weights(), {
         name: functools.partial(peer.side, work, workload, flags)
-        for name, flags in peer_settings("deepmind").items()
+        for name, flags in settings.items()
     }
 
 

@@ -36,7 +36,7 @@ def train(workload: Workload, weights: Any = None) -> Side:
     keys = jax.random.split(jax.random.key(0), workload.batch_size)
     batch = jax.device_put(workload.batch())
     arguments = weights_of(model), {}, Skeleton.of(model), batch, keys
-    compiled = jit(step).lower(*arguments).compile()
+    compiled = jit(step, workload.precision).lower(*arguments).compile()
     return Side(
         lambda: compiled(*arguments),
         lambda result: {"loss": result[0][0], **result[1]},
@@ -57,16 +57,14 @@ def step(workload: Workload, weights: Any = None) -> Side:
         return model.decode(model.advance(state, forcings[0, 2], key))[None]
 
     arguments = jit(cached)(model), batch.inputs, batch.forcings, jax.random.key(0)
-    compiled = jit(advance).lower(*arguments).compile()
+    compiled = jit(advance, workload.precision).lower(*arguments).compile()
     return Side(lambda: compiled(*arguments), lambda x: {"fields": x}, compiled)
 
 
 def forecast(workload: Workload, weights: Any = None) -> Side:
     """What `forecast` does between reading and writing, host transfers included."""
-    stepper, batch = (
-        Stepper(build(workload, weights), jax.devices()[:1]),
-        workload.batch(),
-    )
+    model, batch = build(workload, weights), workload.batch()
+    stepper = Stepper(model, jax.devices()[:1], precision=workload.precision)
     keys = jax.random.split(jax.random.key(0), 1)
 
     def call() -> list[np.ndarray]:

@@ -96,9 +96,9 @@ def new_process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def peer_settings(name: str) -> dict[str, dict[str, str]]:
+def peer_settings(name: str, precision: str = "float32") -> dict[str, dict[str, str]]:
     """Compiler options to offer a JAX peer: none, each of ours, and all of them."""
-    ours = compiler_options()
+    ours = compiler_options(precision)
     each = {f"{name}_with_{flag}": {flag: x} for flag, x in ours.items()}
     return {name: {}, **each} | ({f"{name}_with_our_flags": ours} if ours else {})
 
@@ -107,7 +107,7 @@ def matmul_rate(precision: str = "float32") -> float:
     """The most operations a second that XLA reaches on this machine."""
     x, product = (
         jnp.ones((2048, 2048), precision),
-        jit(lambda x: matmul(x, x)),
+        jit(lambda x: matmul(x, x), precision),
     )
     return 2 * 2048**3 / min(_seconds(lambda: product(x)) for _ in range(10))
 

@@ -196,7 +196,9 @@ class Forecaster:
             model = with_weights(self._models[variant], self.weights)
             if x * y > 1:
                 model.split(x, y)
-            self._steppers[layout] = Stepper(model, devices, x, y)
+            self._steppers[layout] = Stepper(
+                model, devices, x, y, self.blueprint.precision
+            )
         return self._steppers[layout]
 
     def _attributes(self, seed: int) -> dict[str, Any]:

@@ -97,7 +97,12 @@ class Stepper:
     """
 
     def __init__(
-        self, model: Simulator, devices: Sequence[Any], x: int = 1, y: int = 1
+        self,
+        model: Simulator,
+        devices: Sequence[Any],
+        x: int = 1,
+        y: int = 1,
+        precision: str = "float32",
     ):
         self._mesh = mesh = Mesh(np.reshape(devices, (-1, 1, 1, x, y)), AXES)
         self.size, self.own = mesh.shape["batch"], own_shards(mesh, "batch")
@@ -105,10 +110,11 @@ class Stepper:
         parts = Skeleton.of(model), weights_of(model)
         self._skeleton, self._weights = place(parts, shardings_of(parts, mesh))
         self._cached: Skeleton | None = None
-        self._cache = jit(_cache)
+        self._cache = jit(_cache, precision)
         self._encode = jit(_on_each(mesh, _encode))
         self._advance = jit(
             _on_each(mesh, _advance),
+            precision,
             donate_argnums=1,
             out_shardings=(None, by_example(mesh)),
         )

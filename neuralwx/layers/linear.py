@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from neuralwx.layers.cpu_products import bfloat16_product
+
 _DRAW = 2**16
 
 
@@ -33,6 +35,9 @@ def matmul(
     x: Float[Array, "*batch input"], weights: Float[Array, "input output"]
 ) -> Float[Array, "*batch output"]:
     """In the precision of `x`."""
+    if x.dtype == jnp.bfloat16 and jax.default_backend() == "cpu":
+        rows = bfloat16_product(x.reshape(-1, x.shape[-1]), weights.astype(jnp.float32))
+        return rows.reshape(*x.shape[:-1], -1)
     return jnp.matmul(x, weights.astype(x.dtype), precision=precision_for(x))
 
 

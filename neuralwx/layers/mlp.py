@@ -1,5 +1,6 @@
 """The multilayer perceptron from which the graph networks are built."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,13 +10,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from neuralwx.layers.layer_norm import (
-    LAYER_NORM_EPSILON,
-    Condition,
-    LayerNorm,
-    standardize,
-)
+from neuralwx.layers.layer_norm import LAYER_NORM_EPSILON, Condition, LayerNorm
 from neuralwx.layers.linear import initial_kernel, keeping_products, matmul, widen
+
+Activation = Callable[[Array], Array]
+Arrays = list[Any]  # Weights may be NumPy's.
+
+_FOLDED_ROWS = 2048  # Fewer are not worth the time to compile.
 
 
 class MLP(nnx.Module):
@@ -33,7 +34,7 @@ class MLP(nnx.Module):
         *,
         hidden_layers: int = 1,
         output_width: int | None = None,
-        activation: Callable[[Array], Array] = jax.nn.silu,
+        activation: Activation = jax.nn.silu,
         layer_norm: bool = True,
         condition_width: int = 0,
         rngs: nnx.Rngs,
@@ -67,84 +68,104 @@ class MLP(nnx.Module):
         self, projected: Float[Array, "*batch width"], condition: Condition = None
     ) -> Float[Array, "*batch output"]:
         """The output, given the sum of all the projections."""
-        affine = self.norm.affine(condition) if self.norm else (1, 0)
-        if self.norm and self.activation is jax.nn.relu:
-            rows = projected.reshape(-1, projected.shape[-1])
-            output = _rectified(rows, *self._layers(), *affine)
-            return output.reshape(*projected.shape[:-1], -1)
-        return keeping_products(self._finish)(projected, *affine)
+        if self.norm:
+            return self._normalized(projected, *self.norm.affine(condition))
+        return keeping_products(self._plain)(projected)
 
     def standardized(
         self, x: Float[Array, "*batch input"]
     ) -> Float[Array, "*batch output"]:
         """The output before its scale and offset, which no condition changes."""
-        return keeping_products(self._finish)(self.project(0, x), 1, 0)
+        zeros = jnp.zeros_like(self.biases[-1][...])
+        return self._normalized(self.project(0, x), zeros + 1, zeros)
 
-    def _layers(self) -> tuple[list[Array], list[Array]]:
-        kernels = [kernel[...] for kernel in self.kernels]
-        biases = [bias[...] for bias in self.biases]
-        if self.norm:
-            # Centring the last layer's weights centres its output, at far less cost.
-            kernels[-1] -= kernels[-1].mean(axis=-1, keepdims=True)
-            biases[-1] -= biases[-1].mean()
-        return kernels, biases
+    def _weights(self) -> tuple[Arrays, Arrays]:
+        return [x[...] for x in self.kernels], [x[...] for x in self.biases]
 
-    def _finish(self, projected: Array, scale: Array, offset: Array) -> Array:
-        dtype, (kernels, biases) = projected.dtype, self._layers()
-        x = widen(projected) + biases[0]
-        for kernel, bias in zip(kernels, biases[1:], strict=True):
-            x = widen(matmul(self.activation(x).astype(dtype), kernel)) + bias
-        return (standardize(x) * scale + offset if self.norm else x).astype(dtype)
+    def _plain(self, projected: Array) -> Array:
+        kernels, biases = self._weights()
+        last = _products(self.activation, projected, kernels, biases)[-1]
+        return (widen(last) + biases[-1]).astype(last.dtype)
 
-
-@jax.custom_vjp
-def _rectified(
-    projected: Array,
-    kernels: list[Array],
-    biases: list[Array],
-    scale: Array,
-    offset: Array,
-) -> Array:
-    """`MLP.finish` with ReLU and a centred last layer, in few passes over the rows.
-
-    ReLU's slope can be read off its output, so the gradient computes nothing again.
-    """
-    return _rectified_forward(projected, kernels, biases, scale, offset)[0]
+    def _normalized(self, projected: Array, scale: Any, offset: Any) -> Array:
+        kernels, biases = self._weights()
+        # Centring the last layer's weights centres its output, at far less cost.
+        kernels[-1] -= kernels[-1].mean(axis=-1, keepdims=True)
+        biases[-1] -= biases[-1].mean()
+        rows = projected.reshape(-1, projected.shape[-1])
+        output = _with_norm(self.activation, rows, kernels, biases, scale, offset)
+        return output.reshape(*projected.shape[:-1], len(scale))
 
 
-def _rectified_forward(
-    x: Array, kernels: list[Array], biases: list[Array], scale: Array, offset: Array
-) -> tuple[Array, Any]:
-    hidden = []
+def _products(
+    activation: Activation, x: Array, kernels: Arrays, biases: Arrays
+) -> list[Array]:
+    """Of each layer, before its bias. The first is `x`."""
+    products = [x]
     for kernel, bias in zip(kernels, biases[:-1], strict=True):
-        hidden.append(jnp.maximum(widen(x) + bias, 0).astype(x.dtype))
-        x = matmul(hidden[-1], kernel)
-    centred = widen(x) + biases[-1]
-    # On a CPU, XLA sums along a row several times slower than it adds or multiplies.
-    parts = jnp.split(centred**2, math.gcd(len(scale), 8), axis=1)
-    squares = jax.lax.optimization_barrier(sum(parts[1:], parts[0]))
-    variance = matmul(squares, jnp.ones((squares.shape[1], 1))) / len(scale)
-    gain = jax.lax.rsqrt(variance + LAYER_NORM_EPSILON)
+        hidden = activation(widen(products[-1]) + bias)
+        products.append(matmul(hidden.astype(x.dtype), kernel))
+    return products
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _with_norm(activation: Activation, *inputs: Any) -> Array:
+    """The gradient is written out, to keep only products and make few passes over them."""
+    return _forward(activation, *inputs)[0]
+
+
+def _forward(
+    activation: Activation,
+    x: Array,
+    kernels: Arrays,
+    biases: Arrays,
+    scale: Any,
+    offset: Any,
+) -> tuple[Array, Any]:
+    products = _products(activation, x, kernels, biases)
+    centred = widen(products[-1]) + biases[-1]
+    gain = jax.lax.rsqrt(_sum_rows(centred**2) / len(scale) + LAYER_NORM_EPSILON)
     output = (centred * gain * scale + offset).astype(x.dtype)
-    return output, (hidden, x, gain, kernels, biases[-1], scale)
+    return output, (products, gain, kernels, biases, scale)
 
 
-def _rectified_backward(kept: Any, cotangent: Array) -> tuple[Any, ...]:
+def _backward(activation: Activation, kept: Any, cotangent: Array) -> tuple[Any, ...]:
     # Without the barriers, XLA works on all layers at once, and holds all their rows.
     kept, cotangent = jax.lax.optimization_barrier((kept, cotangent))
-    hidden, x, gain, kernels, bias, scale = kept
-    cotangent, standardized = widen(cotangent), (widen(x) + bias) * gain
-    products = cotangent * standardized
-    along = matmul(products, scale[:, None]) / len(scale)
-    change = (cotangent * scale - standardized * along) * gain
-    of_kernels, of_biases = [], [change.sum(axis=0)]
-    for kernel, inputs in zip(kernels[::-1], hidden[::-1], strict=True):
-        of_kernels.append(matmul(inputs.T, change))
-        change = jnp.where(inputs > 0, matmul(change.astype(x.dtype), kernel.T), 0)
-        of_biases.append(widen(change).sum(axis=0))
-    of_weights = of_kernels[::-1], of_biases[::-1], products.sum(0), cotangent.sum(0)
-    of_weights = jax.tree.map(lambda x: x.astype(scale.dtype), of_weights)
+    (*products, last), gain, kernels, biases, scale = kept
+    cotangent, standardized = widen(cotangent), (widen(last) + biases[-1]) * gain
+    along = _sum_rows(cotangent * standardized * scale) / len(scale)
+    change = ((cotangent * scale - standardized * along) * gain).astype(last.dtype)
+    of_kernels, of_biases = [], [_sum_columns(change)]
+    for x, kernel, bias in reversed(list(zip(products, kernels, biases, strict=False))):
+        hidden, through_activation = jax.vjp(activation, widen(x) + bias)
+        change, of_kernel = jax.vjp(matmul, hidden.astype(x.dtype), kernel)[1](change)
+        change = through_activation(widen(change))[0].astype(x.dtype)
+        of_kernels.insert(0, of_kernel)
+        of_biases.insert(0, _sum_columns(change))
+    of_norm = _sum_columns(cotangent * standardized), _sum_columns(cotangent)
+    of_weights = jax.tree.map(
+        lambda x: x.astype(scale.dtype), (of_kernels, of_biases, *of_norm)
+    )
     return jax.lax.optimization_barrier((change, *of_weights))
 
 
-_rectified.defvjp(_rectified_forward, _rectified_backward)
+_with_norm.defvjp(_forward, _backward)
+
+
+def _sum_rows(x: Float[Array, "row width"]) -> Float[Array, "row 1"]:
+    """On a CPU, XLA reduces several times slower than it adds or multiplies."""
+    if jax.default_backend() != "cpu":
+        return x.sum(axis=1, keepdims=True)
+    first, *others = jnp.split(x, math.gcd(x.shape[1], 8), axis=1)
+    folded = jax.lax.optimization_barrier(sum(others, first))
+    return matmul(folded, jnp.ones((folded.shape[1], 1)))
+
+
+def _sum_columns(x: Float[Array, "row width"]) -> Float[Array, " width"]:
+    if jax.default_backend() != "cpu" or len(x) < _FOLDED_ROWS:
+        return widen(x).sum(axis=0)
+    rows, x = len(x) // 16, widen(x)
+    parts, rest = [x[i * rows : (i + 1) * rows] for i in range(16)], x[16 * rows :]
+    folded = jax.lax.optimization_barrier(sum(parts[1:], parts[0]))
+    return folded.sum(axis=0) + rest.sum(axis=0)

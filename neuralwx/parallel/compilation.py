@@ -7,21 +7,28 @@ import jax
 
 from neuralwx.cache import cache_directory
 
-_CPU_OPTIONS = {
-    # Library fusions split the chains of elementwise work between matrix products.
-    "xla_cpu_experimental_ynn_fusion_type": "",
-    # Without its barriers, rematerialised work is merged back and saves no memory.
-    "xla_disable_hlo_passes": "cse_barrier_expander",
-}
+
+def compiler_options(precision: str = "float32") -> dict[str, Any]:
+    if jax.default_backend() != "cpu":
+        return {}
+    # Library fusions split the chains of elementwise work between matrix products. The
+    # library's products are slower too, except that it alone has them in bfloat16.
+    library = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT" if precision == "bfloat16" else ""
+    return {
+        "xla_cpu_experimental_ynn_fusion_type": library,
+        # Without its barriers, rematerialised work is merged back and saves no memory.
+        "xla_disable_hlo_passes": "cse_barrier_expander",
+    }
 
 
-def compiler_options() -> dict[str, Any]:
-    return _CPU_OPTIONS if jax.default_backend() == "cpu" else {}
+def jit(
+    function: Callable[..., Any], precision: str = "float32", **options: Any
+) -> Any:
+    """For outermost functions only: compiler options cannot be nested.
 
-
-def jit(function: Callable[..., Any], **options: Any) -> Any:
-    """For outermost functions only: compiler options cannot be nested."""
-    return jax.jit(function, compiler_options=compiler_options(), **options)
+    `precision` says what the function computes in, and changes only its speed.
+    """
+    return jax.jit(function, compiler_options=compiler_options(precision), **options)
 
 
 def cache_compilations() -> None:

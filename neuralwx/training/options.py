@@ -11,6 +11,7 @@ class TrainingOptions:
     """Each is a top-level field of a config.
 
     Attributes:
+      precision: what the model computes in.
       batch_size: examples in an update, over all devices.
       microbatch_size: examples that a device takes at once; gradients are accumulated
         over the rest. 0 gives the objective the whole batch, as a loss that is not a
@@ -30,6 +31,7 @@ class TrainingOptions:
     """
 
     seed: int = 0
+    precision: str = "float32"
     batch_size: int = 1
     microbatch_size: int = 1
     shard_optimizer: bool = False
@@ -61,7 +63,7 @@ class TrainingOptions:
         }
         for name, value in dataclasses.asdict(self).items():
             least = 0 if name in may_be_zero else 1
-            if name != "wandb_project" and not value >= least:
+            if not isinstance(value, str) and not value >= least:
                 raise UserError(f"{name} is {value}, but must be at least {least}.")
         if self.wandb_project and not importlib.util.find_spec("wandb"):
             raise UserError("wandb_project needs wandb: pip install 'neuralwx[wandb]'.")

@@ -54,7 +54,6 @@ def experiment_config(
     config = to_config(TrainingOptions())
     config.experiment = experiment
     config.model = to_config(model_options) if model_options else ConfigDict()
-    config.precision = "float32"
     config.init_from = ""
     config.init_changes = ()
     config.data = ConfigDict({"path": "", "eval_path": ""})

@@ -70,7 +70,12 @@ def compile_update(
         shardings = state_shardings(state, mesh, options.shard_optimizer)
         return jax.lax.with_sharding_constraint(state, shardings), (numbers, metrics)
 
-    return jit(update, donate_argnums=0, out_shardings=(None, replicated(mesh)))
+    return jit(
+        update,
+        options.precision,
+        donate_argnums=0,
+        out_shardings=(None, replicated(mesh)),
+    )
 
 
 def compile_gradients(
