@@ -1,4 +1,4 @@
-"""The stochastic 1.4° NeuralGCM on public ERA5. `docs/neuralgcm.md` has mesh layouts."""
+"""The stochastic 1.4° NeuralGCM on public ERA5. `docs/scaling.md` has mesh layouts."""
 
 from ml_collections import ConfigDict
 

@@ -1,7 +1,7 @@
 """NeuralGCM. Sizes: tiny, small, and the paper's 2.8deg, 1.4deg, 0.7deg and stochastic.
 
 The paper's models are as published. Their losses and schedules were never published
-as code; `docs/neuralgcm.md` says which values are unconfirmed.
+as code; `docs/models.md` says which values are unconfirmed.
 """
 
 import dataclasses

@@ -1,1 +1,1 @@
-"""A learned particle simulator. See `docs/particles.md`."""
+"""A learned particle simulator. See this folder's `README.md`."""

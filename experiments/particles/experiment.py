@@ -35,7 +35,7 @@ Capacities = dict[str, int]  # by use
 
 
 def particle_config(options: NetworkOptions) -> ConfigDict:
-    """`docs/particles.md` describes each field."""
+    """This folder's `README.md` describes each field."""
     config = experiment_config(train, options)
     config.data.update(to_config(DataOptions()))
     config.microbatch_size = 0  # The loss is not a mean over examples.
