@@ -15,6 +15,7 @@ from scipy.spatial import KDTree
 from benchmarks.race import Side
 from benchmarks.workloads import Workload
 from neuralwx.data.channels import Channel
+from neuralwx.data.forcings import YEAR_PROGRESS
 from neuralwx.geometry import graphs
 from neuralwx.geometry.grids import Grid
 from neuralwx.geometry.icosahedron import mesh_hierarchy
@@ -112,6 +113,7 @@ def _datasets(workload: Workload) -> tuple[xr.Dataset, ...]:
     """Inputs, targets and forcings."""
     task, batch = workload.task(), workload.batch()
     forcings = labelled(workload, batch.forcings, [Channel(x) for x in task.forcings])
+    forcings.update(forcings[list(YEAR_PROGRESS)].isel(lat=0, lon=0, drop=True))
     inputs, targets = (labelled(workload, x, task.channels) for x in batch[:2])
     static = {c.variable: (("lat", "lon"), x) for c, x in task.static.items()}
     inputs = inputs.drop_vars(task.output_only).assign(forcings.isel(time=slice(2)))

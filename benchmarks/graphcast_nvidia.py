@@ -24,6 +24,11 @@ def side(work: str, workload: Workload, weights: Any, compiled: bool) -> Side:
     network = _network(model, workload)
     mlps = _perceptrons(network)
     nvidia.set_weights(mlps, weights_of(model))
+    for part in _processors(network):
+        blocks = part.processor_layers
+        part.processor_layers = torch.nn.ModuleList(
+            map(_Round, blocks[::2], blocks[1::2])
+        )
     dtype = getattr(torch, workload.precision)
     network.to(dtype=dtype)
     forward = torch.compile(network) if compiled else network
@@ -68,6 +73,25 @@ def side(work: str, workload: Workload, weights: Any, compiled: bool) -> Side:
     return Side(forecast, fields)
 
 
+class _Round(torch.nn.Module):
+    """Their two blocks, at the same cost, but as in DeepMind's code.
+
+    Their nodes sum the updated edges, where DeepMind's sum only the updates.
+    """
+
+    def __init__(self, edges: Any, nodes: Any):
+        super().__init__()
+        self.edges, self.nodes = edges, nodes
+
+    def forward(self, latents: Any, nodes: Any, graph: Data) -> tuple[Any, Any]:
+        messages = self.edges.edge_mlp(latents, nodes, graph)
+        return latents + messages, self.nodes(messages, nodes, graph)[1]
+
+
+def _processors(network: Any) -> tuple[Any, ...]:
+    return network.processor_encoder, network.processor, network.processor_decoder
+
+
 def _tensor(x: Any) -> torch.Tensor:
     return torch.tensor(np.asarray(x))
 
@@ -108,8 +132,7 @@ def _perceptrons(network: Any) -> nvidia.Perceptrons:
         "decoder/edge_embedder": network.decoder_embedder.mesh2grid_edge_mlp,
         "decoder/output_mlp": network.finale,
     }
-    parts = network.processor_encoder, network.processor, network.processor_decoder
-    blocks = [block for part in parts for block in part.processor_layers]
+    blocks = [block for part in _processors(network) for block in part.processor_layers]
     return {
         **{name: (mlp, [0]) for name, mlp in single.items()},
         "encoder/interaction/edge_mlp": (encoder.edge_mlp, nvidia.EDGE_INPUTS),

@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 
 from neuralwx.configuration import from_config, load_config
 from neuralwx.data.channels import Channel, ordered
+from neuralwx.data.forcings import YEAR_PROGRESS
 from neuralwx.data.names import QUANTITIES
 from neuralwx.data.task import Moments, Task
 from neuralwx.data.times import parse_duration
@@ -75,7 +76,7 @@ class Workload:
     def batch(self) -> Window:
         task, rng = self.task(), np.random.default_rng(1)
         channels, forcings = len(task.channels), len(task.forcings)
-        return Window(
+        batch = Window(
             *(
                 rng.standard_normal(
                     (self.batch_size, *sizes, *task.grid.shape), np.float32
@@ -87,6 +88,9 @@ class Workload:
                 )
             )
         )
+        yearly = np.isin(task.forcings, YEAR_PROGRESS)  # The same everywhere.
+        batch.forcings[:, :, yearly] = batch.forcings[:, :, yearly, :1, :1]
+        return batch
 
     def noise(self) -> np.ndarray:
         """One fixed draw, which both sides of a comparison use for every draw."""
