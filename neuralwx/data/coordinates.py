@@ -107,8 +107,12 @@ def _times(time: xr.Variable, source: str, notes: list[str]) -> np.ndarray:
     dates = pd.DatetimeIndex(values)
     if dates.min().year < 1678 or dates.max().year > 2261:
         raise UserError(f"{source} has dates outside the years 1678 to 2261.")
-    # Fractions of a day do not decode to whole seconds.
-    return dates.round("s").as_unit("ns").values.reshape(time.shape)
+    return _whole_seconds(dates).reshape(time.shape)
+
+
+def _whole_seconds(index: pd.DatetimeIndex | pd.TimedeltaIndex) -> np.ndarray:
+    """Fractions of a day do not decode to them."""
+    return index.round("s").as_unit("ns").values
 
 
 def _real_dates(dates: np.ndarray, calendar: str, source: str) -> np.ndarray:
@@ -125,15 +129,14 @@ def _real_dates(dates: np.ndarray, calendar: str, source: str) -> np.ndarray:
 
 
 def _leads(lead: xr.Variable, source: str, notes: list[str]) -> np.ndarray:
-    if lead.dtype.kind == "m":
-        return lead.values.astype("timedelta64[ns]")
     try:
-        leads = pd.to_timedelta(lead.values.ravel(), unit=lead.attrs["units"])
+        unit = None if lead.dtype.kind == "m" else lead.attrs["units"]
+        leads = pd.to_timedelta(lead.values.ravel(), unit=unit)
     except (KeyError, ValueError) as error:
         raise UserError(
             f"{source} has a prediction_timedelta without units such as 'hours'."
         ) from error
-    return leads.values.astype("timedelta64[ns]").reshape(lead.shape)
+    return _whole_seconds(leads).reshape(lead.shape)
 
 
 def _levels(level: xr.Variable, source: str, notes: list[str]) -> np.ndarray:

@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import tensorstore
@@ -96,21 +96,15 @@ def open_zarr(
     stored = xr.open_dataset(store, engine="store", decode_cf=False, cache=False)
     dataset = xr.decode_cf(stored, decode_timedelta=False)
     arrays: dict = store.members
-    openings = {
-        name: _open_array(path, arrays[name], context)
-        for name, variable in dataset.data_vars.variables.items()
-        if variable.ndim >= 2 and variable.dtype.kind in "fiu"
-    }
     fields = {}
-    for name, futures in openings.items():
+    for name, decoded in dataset.data_vars.variables.items():
+        if decoded.ndim < 2 or decoded.dtype.kind not in "fiu":
+            continue
         variable = stored.variables[name]
-        views = [
-            xr.Variable(variable.dims, _TensorStoreAdapter(future.result()))
-            for future in futures
-        ]
+        views = _views(path, arrays[name], variable.dims, context)
         fields[name] = _decode(views, variable.attrs)
-        fields[name].attrs = dataset.variables[name].attrs
-        chunks = dataset.variables[name].encoding["preferred_chunks"]
+        fields[name].attrs = decoded.attrs
+        chunks = decoded.encoding["preferred_chunks"]
         fields[name].encoding = {"preferred_chunks": chunks}
         if "scale_factor" in variable.attrs:
             notes.append(f"{name}: unpacked from {variable.dtype}")
@@ -121,9 +115,7 @@ def open_shared_array(
     path: str, array: zarr.Array, axes: Sequence[str], context: tensorstore.Context
 ) -> xr.Variable:
     """An array whose chunks several variables share, and which are therefore cached."""
-    futures = _open_array(path, array, context, cached=True)
-    views = [xr.Variable(axes, _TensorStoreAdapter(x.result())) for x in futures]
-    return _decode(views, {})
+    return _decode(_views(path, array, axes, context, cached=True), {})
 
 
 def _metadata(array: zarr.Array) -> dict:
@@ -146,9 +138,13 @@ def start_copy(
     return tensorstore.array(out, copy=False, write=True).write(view)
 
 
-def _open_array(
-    path: str, array: zarr.Array, context: tensorstore.Context, cached: bool = False
-) -> list[tensorstore.Future]:
+def _views(
+    path: str,
+    array: zarr.Array,
+    axes: Sequence[Hashable],
+    context: tensorstore.Context,
+    cached: bool = False,
+) -> list[xr.Variable]:
     """Views of an array that differ in what an unwritten chunk reads as.
 
     Floats need one, filled with NaN. Integers have no such value, so they get two,
@@ -171,16 +167,37 @@ def _open_array(
     }
     if cached or (array.ndim > 2 and array.chunks[0] > 1):
         spec["cache_pool"] = "cache_pool#frames"
-    return [
-        tensorstore.open(
-            {**spec, "metadata": {**metadata, "fill_value": fill}},
-            read=True,
-            open=True,
-            assume_metadata=True,
-            context=context,
-        )
-        for fill in fills
-    ]
+
+    def view(described: dict) -> xr.Variable:
+        try:
+            opening = tensorstore.open(
+                {**spec, "metadata": described},
+                read=True,
+                open=True,
+                assume_metadata=True,
+                context=context,
+            )
+            return xr.Variable(axes, _TensorStoreAdapter(opening.result()))
+        except ValueError as error:
+            if 'member "metadata"' not in str(error):
+                raise
+        # TensorStore knows no filter, and only some compressors. Zarr itself is slower.
+        twin = zarr.Array.from_dict(array.store_path, described)
+        sizes = dict(zip(axes, array.shape, strict=True))
+        return lazy.from_reader(sizes, array.dtype, functools.partial(_read, twin), {})
+
+    return [view({**metadata, "fill_value": fill}) for fill in fills]
+
+
+def _read(array: zarr.Array, key: lazy.Key) -> np.ndarray:
+    forwards = tuple(
+        np.arange(size)[part] if isinstance(part, slice) and part.step else part
+        for size, part in zip(array.shape, key, strict=True)
+    )
+    try:
+        return np.asarray(array.get_orthogonal_selection(forwards))
+    except Exception as error:  # Each codec has its own kind for a damaged chunk.
+        raise OSError(str(error)) from error
 
 
 def _decode(views: list[xr.Variable], attributes: dict) -> xr.Variable:

@@ -4,6 +4,7 @@ import http.server
 import pickle
 import threading
 
+import numcodecs
 import numpy as np
 import pandas as pd
 import pytest
@@ -129,6 +130,13 @@ def test_a_forecast_keeps_its_leads_and_members(clean, tmp_path, suffix):
     forecast.prediction_timedelta.attrs["units"] = "hours"
     opened = open_dataset(write(forecast, tmp_path / f"forecast{suffix}"))
     assert opened[PRESSURE].dims == ("time", "number", "prediction_timedelta", *MAP)
+    np.testing.assert_array_equal(opened.prediction_timedelta, hours.astype("m8[h]"))
+
+
+def test_leads_in_fractions_of_a_day_are_whole_seconds(clean):
+    hours = np.array([1, 2, 7])
+    days = ("step", np.float32(hours / 24), {"units": "days"})
+    opened = open_dataset(clean.expand_dims(step=3).assign_coords(step=days))
     np.testing.assert_array_equal(opened.prediction_timedelta, hours.astype("m8[h]"))
 
 
@@ -263,6 +271,7 @@ def test_packed_fields_beside_strings(clean, tmp_path, version, consolidated):
     [
         (2, {"fill_value": None}),
         (2, {"fill_value": 0}),
+        (2, {"fill_value": 0, "compressors": numcodecs.LZ4()}),  # Not TensorStore's.
         (3, {"fill_value": 0}),
         (3, {"fill_value": 0, "shards": (6, 5, 14)}),
     ],
@@ -286,6 +295,27 @@ def test_an_unwritten_chunk_is_nan_and_a_written_zero_is_zero(
         rain = read(copy).rain
         np.testing.assert_array_equal(rain[:3], written)
         assert rain[3:].isnull().all()
+
+
+@pytest.mark.filterwarnings("ignore:Numcodecs codecs")
+@pytest.mark.parametrize(
+    ("version", "codec"),
+    [
+        (2, numcodecs.Shuffle(4)),
+        (3, {"name": "numcodecs.bitround", "configuration": {"keepbits": 22}}),
+    ],
+)
+def test_a_store_with_filters_is_read_and_its_damage_named(
+    clean, tmp_path, version, codec
+):
+    path, encoding = tmp_path / "data.zarr", {PRESSURE: {"filters": [codec]}}
+    north_first(clean).to_zarr(path, zarr_format=version, encoding=encoding)
+    assert_same(open_dataset(path), clean)
+    next((path / PRESSURE).glob("0.0.0" if version == 2 else "c/0/0/0")).write_text(
+        "no"
+    )
+    with pytest.raises(UserError, match=f"Cannot read {PRESSURE}"):
+        read(open_dataset(path))
 
 
 def test_a_long_mostly_empty_time_axis_opens_with_its_static_fields(clean, tmp_path):

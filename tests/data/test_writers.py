@@ -164,6 +164,12 @@ def test_grib_holds_other_grids_and_steps_of_minutes(tmp_path, grid):
     xr.testing.assert_allclose(actual, expected, rtol=0, atol=2e-7)
 
 
+def test_grib_keeps_fractions_of_a_hectopascal(tmp_path):
+    path, levels = tmp_path / "out.grib2", (0.4, 1.0, 1.5, 962.5)
+    expected = written(path, *blank_of([("temperature", x) for x in levels], 1, (6,)))
+    assert_reads_back(path, expected)
+
+
 def test_grib_stores_what_is_not_finite_as_missing(tmp_path):
     blank, _ = blank_of(
         [("relative_humidity", 500.0)], 1, (6, 12, 18), starts=STARTS[:1]

@@ -20,7 +20,7 @@ PROVENANCE = b"neuralwx 1 "
 
 # Files with more fields than this have their list kept in the cache.
 _WORTH_KEEPING = 200
-_INDEX_VERSION = 1
+_INDEX_VERSION = 2
 # Stands for missing values while they are decoded. ecCodes' own 9999 is a valid height.
 _MISSING = float(np.finfo(np.float32).max)
 _REANALYSES = ("ea", "e5", "ei", "l5")
@@ -196,7 +196,7 @@ def _describe(handle: int, stretches: list[list[int]], path: str) -> Message:
         name=text("shortName") if name == "unknown" else name,
         units=text("units"),
         level_type=text("typeOfLevel"),
-        level=eccodes.codes_get_double(handle, "level"),
+        level=_level(handle, text("typeOfLevel")),
         start=f"{start}T{clock // 100:02}:{clock % 100:02}",
         lead=last,
         span=last - first,
@@ -209,6 +209,14 @@ def _describe(handle: int, stretches: list[list[int]], path: str) -> Message:
         stretches=stretches,
         path=path,
     )
+
+
+def _level(handle: int, kind: str) -> float:
+    """ecCodes' own `level` drops the fraction of a hectopascal that GRIB 2 can hold."""
+    if kind != "isobaricInhPa" or _get(handle, "edition", 1) == 1:
+        return eccodes.codes_get_double(handle, "level")
+    pascals = _get(handle, "scaledValueOfFirstFixedSurface", 0)
+    return pascals / 10 ** (2 + _get(handle, "scaleFactorOfFirstFixedSurface", 0))
 
 
 def _get(handle: int, key: str, default: int) -> int:
