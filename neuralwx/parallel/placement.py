@@ -62,14 +62,24 @@ def own_shards(mesh: Mesh, axis: str) -> np.ndarray:
 
 def fetch(tree: PyTree) -> PyTree:
     """Whole NumPy arrays, on every process. All must call it."""
+    return jax.device_get(fetchable(tree))
+
+
+def fetchable(tree: PyTree) -> PyTree:
+    """Still on the devices, but such that any one process can fetch it. All must call it."""
     leaves = jax.tree.leaves(tree)
-    if not all(x.is_fully_addressable or x.is_fully_replicated for x in leaves):
-        tree = gathered(tree, leaves[0].sharding.mesh)
-    return jax.device_get(tree)
+    if all(x.is_fully_addressable or x.is_fully_replicated for x in leaves):
+        return tree
+    return gathered(tree, leaves[0].sharding.mesh)
 
 
 def gathered(tree: PyTree, mesh: Mesh) -> PyTree:
     return jax.jit(_identity, out_shardings=replicated(mesh))(tree)
+
+
+def place_from_leader(tree: PyTree | None, like: PyTree) -> PyTree:
+    """The leader's arrays, with the shardings of `like`."""
+    return place(from_leader(tree, like), jax.tree.map(lambda x: x.sharding, like))
 
 
 def from_leader(tree: PyTree | None, like: PyTree) -> PyTree:

@@ -5,6 +5,7 @@ folder holds an Orbax checkpoint of each part of the state, and a record. The re
 written last and deleted first, so a folder that has one is whole.
 """
 
+import asyncio
 import functools
 import json
 import logging
@@ -65,7 +66,7 @@ class Checkpoints:
     def save(
         self, step: int, state: TrainState, progress: dict[str, Any], *, lookback: bool
     ) -> None:
-        """Returns once the state has been copied; the writing goes on behind."""
+        """Returns once the state is on this host; the writing goes on behind."""
         self.wait()
         self._records[step] = {"lookback": lookback, **progress}
         # The best is kept as it would be after a return to each of the others.
@@ -74,10 +75,8 @@ class Checkpoints:
         dropped = {each for each in dropped if self._records[each]}  # Not those unread.
         for each in dropped:
             del self._records[each]
-        items = {
-            item: {name: np.array(x) for name, x in named_leaves(tree).items()}
-            for item, tree in state._asdict().items()
-        }
+        # On CPU these are views. JAX copies a buffer that has one, rather than donate it.
+        items = jax.device_get({k: named_leaves(x) for k, x in state._asdict().items()})
         self._writing = self._writer.submit(self._write, step, items, dropped)
 
     def set_score(self, step: int, score: float) -> None:
@@ -250,7 +249,29 @@ def _read_files(folder: Any) -> None:
 
 def _checksums(arrays: Arrays) -> dict[str, int]:
     """Orbax stores none for the values, and reads many a changed byte without a word."""
-    return {name: zlib.crc32(x.tobytes()) for name, x in arrays.items()}
+    return {
+        name: zlib.crc32(np.ravel(x).view(np.uint8).data) for name, x in arrays.items()
+    }
+
+
+class _ArrayHandler(ocp.type_handlers.NumpyHandler):
+    """Lets every read end before one fails.
+
+    Orbax closes its event loop at the first error, and each read that is still under
+    way would then print a traceback.
+    """
+
+    async def deserialize(self, infos: Any, args: Any = None) -> list[np.ndarray]:
+        read = super().deserialize
+        results = await asyncio.gather(
+            *(read([info]) for info in infos), return_exceptions=True
+        )
+        arrays: list[np.ndarray] = []
+        for result in results:
+            if isinstance(result, BaseException):
+                raise result
+            arrays += result
+        return arrays
 
 
 @functools.cache
@@ -259,7 +280,14 @@ def _checkpointer() -> ocp.Checkpointer:
         logging.getLogger(name).addFilter(_is_worth_logging)
     own = ocp.multihost.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    types = ocp.type_handlers.create_type_handler_registry(
+        (np.ndarray, _ArrayHandler()),
+        # None is saved, but Orbax warns if it has no handler for them.
+        (jax.Array, ocp.type_handlers.get_type_handler(jax.Array)),
+    )
+    handler = ocp.PyTreeCheckpointHandler(
+        multiprocessing_options=alone, type_handler_registry=types
+    )
     return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 

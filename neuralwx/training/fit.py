@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 from neuralwx.errors import UserError
 from neuralwx.metrics import summarize
 from neuralwx.parallel.hosts import SharedError, is_leader, on_leader
-from neuralwx.parallel.placement import fetch, from_leader, place, shardings_of
+from neuralwx.parallel.placement import fetch, place, place_from_leader, shardings_of
 from neuralwx.storage import address
 from neuralwx.training.batches import Batch, Feeder
 from neuralwx.training.checkpoints import Arrays, partly_filled
@@ -107,7 +107,8 @@ class _Trainer:
         pairs = list(zip(stages, self.trainable, strict=True))
         self.updates = [compile_update(*pair, mesh, options) for pair in pairs]
         self.gradients = [compile_gradients(*pair, mesh, options) for pair in pairs]
-        self.skeleton = self.placed(Skeleton.of(model))
+        skeleton = Skeleton.of(model)
+        self.skeleton = place(skeleton, shardings_of(skeleton, mesh))
         if evaluation:
             self.evaluate = Evaluator(
                 evaluation, self.skeleton, mesh, options.seed, self.stop_if_asked
@@ -126,25 +127,21 @@ class _Trainer:
         stack.enter_context(logging_above_bars())
         self.stopwatch = Stopwatch()
         self.step = self.stage = 0
-        self.lacks_score = False  # Of the checkpoint that it resumed from.
 
     def train(self, optimizer_state: Arrays) -> TrainState:
         while True:
-            if not self.resume():
+            if found := self.keeper.find():
+                self.resume(*found)
+            else:
                 self.begin(optimizer_state)
+            lacks_score = found and self.step and "score" not in found[1]
             self.tracking.go_to(self.step)
+            self.bar = tqdm(
+                total=self.boundaries[-1], initial=self.step, unit="step", mininterval=1
+            )
             try:
-                with tqdm(
-                    total=self.boundaries[-1],
-                    initial=self.step,
-                    unit="step",
-                    mininterval=1,
-                ) as self.bar:
-                    if (
-                        self.lacks_score
-                        and self.step
-                        and self.due(self.options.eval_every)
-                    ):
+                with self.bar:
+                    if lacks_score and self.due(self.options.eval_every):
                         self.run_evaluation()
                     while self.step < self.boundaries[-1]:
                         self.train_stage()
@@ -159,30 +156,21 @@ class _Trainer:
                     f"{self.options.max_restarts}, with other data and noise."
                 )
 
-    def resume(self) -> bool:
-        """Sets the state from the latest checkpoint, if there is one."""
-        if state := self.keeper.resume(self.go_to):
-            self.state = state
-            logger.info(f"Resuming from step {self.step} of {self.boundaries[-1]}")
-        return state is not None
-
     def begin(self, optimizer_state: Arrays) -> None:
         """Makes the first state, and saves it for a fault to return to."""
         self.detector = FaultDetector(self.options.spike_factor)
-        weights = weights_of(self.model)
-        self.state = self.fresh_state(self.placed(from_leader(weights, weights)))
+        weights = place_from_leader(weights_of(self.model), self.state_shapes().weights)
+        self.state = self.fresh_state(weights)
         if on_leader(lambda: bool(optimizer_state)):
-            kept = fresh = fetch(self.state.optimizer)
-            if is_leader():
-                kept = partly_filled(fresh, optimizer_state)
-            shardings = jax.tree.map(lambda x: x.sharding, self.state.optimizer)
-            optimizer = place(from_leader(kept, fresh), shardings)
+            fresh = fetch(self.state.optimizer)
+            kept = partly_filled(fresh, optimizer_state) if is_leader() else None
+            optimizer = place_from_leader(kept, self.state.optimizer)
             self.state = self.state._replace(optimizer=optimizer)
         self.save()
         self.keeper.wait()
 
-    def go_to(self, step: int, progress: dict[str, Any]) -> TrainState:
-        """Takes up a checkpoint's place in the run, and gives the shapes of its state."""
+    def resume(self, step: int, progress: dict[str, Any]) -> None:
+        """Takes up a checkpoint's place in the run, and its state."""
         if step > self.boundaries[-1]:
             raise SharedError(
                 f"steps is {self.boundaries[-1]}, but {self.run} has made {step} already."
@@ -197,10 +185,11 @@ class _Trainer:
             raise SharedError(
                 f"With steps={self.boundaries[-1]}, no stage goes on from {self.run}."
             )
-        self.step, self.lacks_score = step, "score" not in progress
+        self.step = step
         self.stage = min(alike, key=lambda index: abs(index - progress["stage"]))
         self.detector = FaultDetector(self.options.spike_factor, progress["usual_loss"])
-        return self.state_shapes()
+        self.state = self.keeper.restore(step, self.state_shapes())
+        logger.info(f"Resuming from step {step} of {self.boundaries[-1]}")
 
     def train_stage(self) -> None:
         """Trains to the end of the stage that the next update belongs to."""
@@ -368,6 +357,3 @@ class _Trainer:
         )
         shardings = jax.tree.map(lambda x: x.sharding, self.state_shapes())
         return jax.jit(create, out_shardings=shardings)(weights)
-
-    def placed(self, tree: Any) -> Any:
-        return place(tree, shardings_of(tree, self.mesh))

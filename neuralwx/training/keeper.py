@@ -2,13 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import jax
-
 from neuralwx.parallel.hosts import is_leader
-from neuralwx.parallel.placement import fetch, from_leader, place
+from neuralwx.parallel.placement import fetchable, place_from_leader
 from neuralwx.training import history
 from neuralwx.training.checkpoints import Arrays, Checkpoints, filled
 from neuralwx.training.options import TrainingOptions
@@ -27,49 +25,43 @@ class Keeper:
     def __init__(self, folder: RunFolder, options: TrainingOptions):
         self._act, self._run, self._options = folder.act, folder.path, options
         self.restarts = Restarts(**self._act(self._open))
+        self._found: dict[str, Arrays] = {}
 
-    def resume(
-        self, shapes: Callable[[int, dict[str, Any]], TrainState]
-    ) -> TrainState | None:
-        """The latest state that is whole, if there is any. Later metrics are forgotten.
+    def find(self) -> tuple[int, dict[str, Any]] | None:
+        """The step and the progress of the checkpoint to go on from, if there is any."""
+        target = self.restarts.returning_to
+        self.restarts = dataclasses.replace(self.restarts, returning_to=None)
 
-        Args:
-          shapes: of the state, with shardings, given its step and its progress.
-        """
-        items: dict[str, Arrays] = {}
-        state = None
-
-        def find() -> tuple[int, dict[str, Any]] | None:
+        def read() -> tuple[int, dict[str, Any]] | None:
             if not self._checkpoints.steps:
                 return None
-            target = self.restarts.returning_to
-            step, found = self._checkpoints.latest_whole(
+            step, self._found = self._checkpoints.latest_whole(
                 math.inf if target is None else target
             )
-            items.update(found)
             if target is not None:
                 self._checkpoints.delete_after(step)
-                dataclasses.replace(self.restarts, returning_to=None).write(self._run)
+                self.restarts.write(self._run)
             return step, self._checkpoints.progress(step)
+
+        return self._act(read)
+
+    def restore(self, step: int, like: TrainState) -> TrainState:
+        """The state that `find` found, sharded as `like`. Later metrics are forgotten."""
+        found, self._found, state = self._found, {}, None
 
         def adopt() -> None:
             nonlocal state
-            step, progress = latest
             state = TrainState(
-                **{k: filled(x, items[k]) for k, x in like._asdict().items()}
+                **{k: filled(x, found[k]) for k, x in like._asdict().items()}
             )
-            history.truncate_history(self._run, step, is_evaluated="score" in progress)
+            is_evaluated = "score" in self._checkpoints.progress(step)
+            history.truncate_history(self._run, step, is_evaluated)
 
-        latest: Any = self._act(find)
-        self.restarts = dataclasses.replace(self.restarts, returning_to=None)
-        if latest is None:
-            return None
-        like = shapes(*latest)
         self._act(adopt)
-        return place(from_leader(state, like), jax.tree.map(lambda x: x.sharding, like))
+        return place_from_leader(state, like)
 
     def plan_restart(self, step: int, cause: str) -> None:
-        """Decides where the next `resume` goes back to."""
+        """Decides where the next `find` goes back to."""
 
         def forget() -> list[int]:
             # A bad loss comes from the weights of the step before.
@@ -88,7 +80,7 @@ class Keeper:
         self._act(write)
 
     def save(self, step: int, state: TrainState, progress: dict[str, Any]) -> None:
-        whole, lookback = fetch(state), step % self._options.lookback_steps == 0
+        whole, lookback = fetchable(state), step % self._options.lookback_steps == 0
 
         def begin() -> None:
             if step not in self._checkpoints.steps:

@@ -5,15 +5,18 @@ import os
 import resource
 import shutil
 import signal
+import threading
 
 import chex
 import jax
+import numpy as np
 import pytest
 import toy
 
 from neuralwx import UserError, storage
 from neuralwx.training import checkpoints
 from neuralwx.training.run_folder import RunFolder, saved_steps
+from neuralwx.training.state import TrainState
 from neuralwx.training.stopping import Terminated
 
 
@@ -121,6 +124,30 @@ def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(
     assert_ends_as(calm, run)
     assert "step 12 is damaged" in caplog.text and "from step 8" in caplog.text
     assert list((run / "checkpoints").glob("12.damaged-*/weights"))
+
+
+def test_damage_among_many_arrays_prints_no_traceback(tmp_path, capfd):
+    weights = {str(i): np.random.default_rng(i).random(40_000) for i in range(60)}
+    kept = checkpoints.Checkpoints(tmp_path)
+    kept.save(1, TrainState(weights, {}, ()), {}, lookback=False)
+    kept.wait()
+    largest = max(tmp_path.rglob("d/*"), key=lambda path: path.stat().st_size)
+    largest.write_bytes(bytes(50) + largest.read_bytes()[50:])
+    with pytest.raises(checkpoints.Damaged):
+        kept.read(1, "weights")
+    assert "Traceback" not in capfd.readouterr().err
+
+
+def test_an_update_during_a_save_does_not_change_what_is_saved(tmp_path):
+    update = jax.jit(lambda x: x + 1, donate_argnums=0)
+    weights, gate = update(np.zeros(10**5, np.float32)), threading.Event()
+    kept = checkpoints.Checkpoints(tmp_path)
+    kept._writer.submit(gate.wait, 30)
+    kept.save(1, TrainState({"x": weights}, {}, ()), {}, lookback=False)
+    update(weights).block_until_ready()
+    gate.set()
+    kept.wait()
+    assert (kept.read(1, "weights")["x"] == 1).all()
 
 
 def test_a_disk_that_cannot_be_read_is_not_taken_for_damage(
