@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import logging
-import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -13,21 +12,12 @@ from neuralwx.data import lazy
 from neuralwx.data.axes import in_order, name_axes, renamed, split_by_axes
 from neuralwx.data.channels import STORED_LEVELS
 from neuralwx.data.coordinates import sort_axes
-from neuralwx.data.merging import merge
-from neuralwx.data.names import (
-    ON_LEVELS,
-    QUANTITIES,
-    identify,
-    implied_units,
-    long_names,
-)
+from neuralwx.data.identification import KEPT_NAME, choose_names, is_forecast
+from neuralwx.data.names import QUANTITIES, identify, implied_units
 from neuralwx.data.units import conversion
 from neuralwx.errors import UserError
 
 logger = logging.getLogger(__name__)
-
-# Marks a variable that only looks like a known one, so that a copy is read alike.
-_KEPT_NAME = "kept_name"
 
 
 @dataclasses.dataclass
@@ -47,16 +37,8 @@ class Contents:
     unsure: frozenset[str] = frozenset()
 
 
-def standardize(dataset: xr.Dataset, source: str) -> xr.Dataset:
-    """The dataset's fields in the conventions. Messages call it `source`."""
-    parts = standardize_parts(Contents(source, [dataset]), {})
-    return merge([(source, part) for part in parts])
-
-
-def standardize_parts(
-    contents: Contents, rename: Mapping[str, str]
-) -> list[xr.Dataset]:
-    """The parts in the conventions, ready to be merged. Only a bare `z` is read.
+def standardize(contents: Contents, rename: Mapping[str, str]) -> list[xr.Dataset]:
+    """The parts in the conventions, ready to be merged.
 
     Variables have ERA5's long names and SI units. Axes ascend, in the order time,
     number, prediction_timedelta, level (hPa), latitude, longitude (in [0, 360)).
@@ -71,40 +53,11 @@ def standardize_parts(
     parts = [part for x in parts if len(part := _only_fields(x, contents))]
     if not parts:
         raise UserError(f"{source} has no variable on its latitudes and longitudes.")
-    places = [_places(part) for part in parts]
-    is_z_unplaced = {each["z"] for each in places if "z" in each} == {""}
-    unsure = contents.unsure | {
-        name
-        for part in parts
-        for name, field in part.data_vars.variables.items()
-        if field.attrs.get(_KEPT_NAME) == name
-        or (name == "tp" and not _is_hourly(part))
-        or (name == "z" and is_z_unplaced and not _is_orography(field))
-    }
-    names = long_names(
-        [x for each in places for x in each.items() if x[0] not in unsure]
-    )
-    if any("tp" in part for part in parts) and "tp" in unsure:
-        notes.append(
-            "tp: keeps its name, since the file does not say over how many hours it is "
-            "summed; rename it, as in tp=total_precipitation_6hr"
-        )
-    if "z" in unsure - contents.unsure:
-        notes.append(
-            "z: keeps its name, since it is no orography and its level is not given"
-        )
+    names = choose_names(parts, contents.unsure, notes)
     originals = {new: old for old, new in rename.items()}
     return [
-        _convert(
-            part,
-            {
-                stored: names.get((stored, place), stored)
-                for stored, place in own.items()
-            },
-            originals,
-            contents,
-        )
-        for part, own in zip(parts, places, strict=True)
+        _convert(part, own, originals, contents)
+        for part, own in zip(parts, names, strict=True)
     ]
 
 
@@ -124,70 +77,6 @@ def _as_asked(
     return renamed(dataset, names) if names else dataset
 
 
-def _is_forecast(dataset: xr.Dataset) -> bool:
-    leads = dataset.variables.get("prediction_timedelta")
-    return leads is not None and bool(
-        leads.ndim or leads.values != np.timedelta64(0, "s")
-    )
-
-
-def _is_hourly(dataset: xr.Dataset) -> bool:
-    """Whether `tp` may be ERA5's total: not one since a start, nor a monthly mean.
-
-    ERA5-Land's is summed from midnight, and only its 0.1° grid tells it apart.
-    """
-    if np.isclose(np.diff(dataset["latitude"].values[:2]), 0.1, atol=1e-3).any():
-        return False
-    attributes = dataset["tp"].attrs
-    title = f"{attributes.get('long_name', '')} {attributes.get('cell_methods', '')}"
-    # ERA5's ensemble has totals over three hours.
-    if (
-        re.search(r"\b([2-9]|\d\d+)[ -]?h|daily", title.lower())
-        or "number" in dataset.dims
-    ):
-        return False
-    process = attributes.get("GRIB_stepType", "")
-    return not (_is_forecast(dataset) or str(process).startswith("avg"))
-
-
-def _is_orography(z: xr.Variable) -> bool:
-    """Or else of one pressure level, which older files from the CDS do not name."""
-    if "expver" in z.dims:
-        z = lazy.first_valid([z.isel(expver=i) for i in range(z.sizes["expver"])])
-    others = [axis for axis in z.dims if axis not in ("latitude", "longitude")]
-    first, last = (z.isel(dict.fromkeys(others, end)).values for end in (0, -1))
-    return not ((abs(first - last) > 10).any() or (first > 5000).all())
-
-
-def _places(dataset: xr.Dataset) -> dict[str, str]:
-    """Where each variable lies, as `names.identify` takes it."""
-    scalar_level = "level" in dataset.coords and "level" not in dataset.dims
-    places = {}
-    for name, field in dataset.data_vars.variables.items():
-        quantity = identify(str(name), ON_LEVELS)
-        # NCEP's attribute, and the one that cfgrib writes.
-        stated = str(
-            field.attrs.get("level_desc") or field.attrs.get("GRIB_typeOfLevel", "")
-        )
-        stated = re.sub(r"\s", "", stated.lower())
-        if "level" in field.dims:
-            # A surface field that was picked out by a level is still one.
-            surface = field.sizes["level"] == 1 and identify(str(name)) and not quantity
-            place = "" if surface else ON_LEVELS
-        elif scalar_level and quantity and stated != "surface":
-            place = ON_LEVELS
-        elif (
-            "height" in dataset.coords
-            and not dataset["height"].ndim
-            and stated != "surface"
-        ):
-            place = f"{float(dataset['height']):g}m"
-        else:
-            place = "" if re.match("pressurelevel|isobaric", stated) else stated
-        places[str(name)] = place
-    return places
-
-
 def _convert(
     dataset: xr.Dataset,
     names: Mapping[str, str],
@@ -200,7 +89,7 @@ def _convert(
     # A scalar level is that of an unknown variable, unless the file mixes kinds.
     unknown_kind = "surface" if "surface" in kinds.values() else "upper_air"
     scalars = [axis for axis, x in dataset.coords.variables.items() if not x.ndim]
-    kept = ["number"] if _is_forecast(dataset) else ["number", "prediction_timedelta"]
+    kept = ["number"] if is_forecast(dataset) else ["number", "prediction_timedelta"]
     promoted = [
         x
         for x in ("time", "prediction_timedelta", "level")
@@ -233,7 +122,7 @@ def _convert(
             field, name, originals.get(stored, stored), stored, contents
         )
         if name not in QUANTITIES and identify(name):
-            field.attrs = {**field.attrs, _KEPT_NAME: name}
+            field.attrs = {**field.attrs, KEPT_NAME: name}
         field = lazy.transpose(field, in_order(field.dims))
         fields[name] = lazy.with_times_per_chunk(field, chunk)
 

@@ -1,7 +1,5 @@
 """A dataset as arrays of channels on a grid, looked up by time."""
 
-import dataclasses
-import logging
 import math
 from collections.abc import Sequence
 
@@ -12,17 +10,11 @@ from jaxtyping import Bool, Float
 from neuralwx.data.channels import Channel, by_variable, level_index, require
 from neuralwx.data.kept import KeptFrames
 from neuralwx.data.lazy import as_slice, times_per_chunk
-from neuralwx.data.opening import read, read_into
+from neuralwx.data.opening import read_into
 from neuralwx.data.precipitation import with_precipitation_totals
-from neuralwx.data.task import Task
 from neuralwx.errors import UserError
 from neuralwx.geometry.grids import WHOLE, Grid, Region
-from neuralwx.geometry.regridding import Regridder, regrid
-
-logger = logging.getLogger(__name__)
-
-# Frames that share a chunk are kept together, if so many such runs fit the budget.
-_FEWEST_RUNS = 8
+from neuralwx.geometry.regridding import Regridder
 
 
 class Frames:
@@ -36,9 +28,7 @@ class Frames:
     Attributes:
       times: those that the data holds exactly once, in order.
       frame_bytes, source_bytes: of a frame, and of what is read to make it.
-      capacity: the frames that the budget holds.
-      chunk_length: the times to a chunk of the data.
-      run_length: the neighbouring frames that are read and kept together.
+      kept: the frames that have been decoded, by position.
     """
 
     def __init__(
@@ -78,17 +68,17 @@ class Frames:
         )
         self.times, self._indices = times[counts == 1], first[counts == 1]
         self.frame_bytes = 4 * math.prod(self._shape)
-        self.capacity, count = budget // self.frame_bytes, data.sizes["time"]
-        self.chunk_length = max(times_per_chunk(data[name]) for name in self._positions)
-        # A run is read on the data's own grid, which may be much finer.
-        fits = min(_FEWEST_RUNS * self.chunk_length, count) <= self.capacity
+        count = data.sizes["time"]
         self.source_bytes = sum(x.nbytes for x in self._fields.values()) // count
-        fits &= self.source_bytes * min(self.chunk_length, count) <= budget
-        self.run_length = self.chunk_length if fits else 1
-        runs = count if count <= self.capacity else self.capacity // self.run_length
-        self._kept = KeptFrames(self._read, count, self.run_length, runs)
-        if self.chunk_length == 1 and self._places and used > 2 * self.capacity:
-            self.capacity = 0  # Keeping each would cost more than the few hits save.
+        self.kept = KeptFrames(
+            self._read,
+            count,
+            budget=budget,
+            frame_bytes=self.frame_bytes,
+            source_bytes=self.source_bytes,
+            chunk_length=max(times_per_chunk(data[name]) for name in self._positions),
+            cheap_frames=used if self._places else 0,
+        )
         self._parts: dict[str, Frames] = {}
 
     def part(self, channels: Sequence[Channel], region: Region) -> "Frames":
@@ -97,7 +87,7 @@ class Frames:
             return self
         key = repr((channels, region))
         if key not in self._parts:
-            self._kept.clear()  # The parts share its budget.
+            self.kept.clear()  # The parts share its budget.
             budget = self._budget * len(channels) // len(self.channels)
             self._parts[key] = Frames(
                 self._source, channels, self.grid, region, budget, self._used
@@ -113,9 +103,7 @@ class Frames:
         self, times: np.ndarray
     ) -> Float[np.ndarray, "time channel latitude longitude"]:
         """A new array, which the caller may change."""
-        indices = self.positions(times).tolist()
-        is_kept = len(indices) <= self.capacity
-        return self._kept[indices] if is_kept else self._read(indices)
+        return self.kept[self.positions(times).tolist()]
 
     def positions(self, times: np.ndarray) -> np.ndarray:
         """On the data's time axis."""
@@ -138,51 +126,3 @@ class Frames:
                 len(indices), -1, *self._shape[1:]
             )
         return frames
-
-
-def read_static(
-    data: xr.Dataset, channel: Channel, grid: Grid
-) -> Float[np.ndarray, "latitude longitude"]:
-    level = level_index(data, channel)
-    field = (
-        data[[channel.variable]]
-        if level is None
-        else data[[channel.variable]].isel(level=level)
-    )
-    if set(field[channel.variable].dims) != {"latitude", "longitude"}:
-        raise UserError(
-            f"{channel} must be a fixed field on latitude and longitude alone."
-        )
-    return regrid(read(field), grid)[channel.variable].values.astype(np.float32)
-
-
-def adopt_grid(task: Task, data: xr.Dataset, grid: Grid) -> Task:
-    """The task on `grid`, with the data's static fields where it has them."""
-    task = task.on_grid(grid)
-    static = {
-        channel: read_static(data, channel, grid)
-        if channel.variable in data or np.isnan(field).all()
-        else field
-        for channel, field in task.static.items()
-    }
-    return _with_land_masked(dataclasses.replace(task, static=static), data)
-
-
-def _with_land_masked(task: Task, data: xr.Dataset) -> Task:
-    """A published model stores no mask, and some analyses fill the land with a constant."""
-    sea, land = Channel("sea_surface_temperature"), Channel("land_sea_mask")
-    if (
-        sea.variable not in task.patchy
-        or sea in task.missing
-        or land not in task.static
-    ):
-        return task
-    latest = require(data, sea.variable).isel(time=[-1], missing_dims="ignore")
-    if read(latest.to_dataset())[sea.variable].isnull().any():
-        return task
-    logger.info(
-        f"{sea} has values over land. They are left out where {land} is over 0.5."
-    )
-    return dataclasses.replace(
-        task, missing={**task.missing, sea: task.static[land] > 0.5}
-    )

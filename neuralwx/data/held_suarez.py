@@ -19,7 +19,7 @@ import tqdm
 import xarray as xr
 
 from neuralwx.cache import cache_directory
-from neuralwx.data.conventions import standardize
+from neuralwx.data.opening import open_dataset
 from neuralwx.data.saving import check_output, save_dataset
 from neuralwx.errors import UserError
 
@@ -103,7 +103,7 @@ def simulate(
         },
         {"title": f"Held-Suarez atmosphere at {resolution}, seed {seed}"},
     )
-    return standardize(dataset, "The simulation")
+    return open_dataset(dataset)
 
 
 def cached_simulation(

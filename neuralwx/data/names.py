@@ -131,11 +131,12 @@ _IMPLIED_UNITS = {
     "%": r"r|rhum|hur|rh|rhprs|clt|tcdc|sftlf",
 }
 
+LEAD = "prediction_timedelta"
 # The axes in their order, and the other names that files give them, in lower case.
 AXES = {
     "time": ("valid_time", "datetime", "date"),
     "number": ("realization", "member", "ensemble", "ensemble_member", "ens"),
-    "prediction_timedelta": ("step", "lead_time", "forecast_period", "leadtime"),
+    LEAD: ("step", "lead_time", "forecast_period", "leadtime"),
     "level": ("pressure_level", "isobaricinhpa", "plev", "lev", "levels", "isobaric"),
     "latitude": ("lat",),
     "longitude": ("lon",),

@@ -11,7 +11,7 @@ import xarray as xr
 import xarray_tensorstore
 
 from neuralwx.data import stores
-from neuralwx.data.conventions import Contents, standardize_parts
+from neuralwx.data.conventions import Contents, standardize
 from neuralwx.data.coordinates import require_global
 from neuralwx.data.formats import anemoi, archives
 from neuralwx.data.formats.netcdf import open_netcdf
@@ -161,7 +161,7 @@ class _Opening:
         return data
 
     def _add(self, contents: Contents, bundled: bool) -> None:
-        for part in standardize_parts(contents, self._rename):
+        for part in standardize(contents, self._rename):
             self._parts.append((contents.source, part, bundled))
         self._notes |= dict.fromkeys(contents.notes)
 

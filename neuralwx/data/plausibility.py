@@ -11,6 +11,7 @@ from neuralwx.data.masks import apply_masks
 from neuralwx.data.statistics import even_sample
 from neuralwx.data.task import Task
 from neuralwx.data.times import format_time
+from neuralwx.data.units import GRAVITY
 from neuralwx.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -20,7 +21,7 @@ _IMPLAUSIBLE = 8.0
 _UNIT_MISTAKES = {
     "hPa": lambda x: x * 100,
     "°C": lambda x: x + 273.15,
-    "metres of height": lambda x: x * 9.80665,
+    "metres of height": lambda x: x * GRAVITY,
     "g/kg or mm": lambda x: x / 1000,
     "percent": lambda x: x / 100,
 }

@@ -22,8 +22,6 @@ logger = logging.getLogger(__name__)
 # Windows tried in place of one with a hole, before the data is taken to be unusable.
 _ATTEMPTS = 64
 _LARGEST_CHECKED = 2**30  # bytes
-# With fewer stretches of time to draw from, batches would be too much alike.
-_FEWEST_STRETCHES = 4
 
 
 class Window(NamedTuple):
@@ -84,28 +82,9 @@ class Windows:
 
     @functools.cached_property
     def pools(self) -> tuple[np.ndarray, int] | None:
-        """Each window's stretch of time, and how many stretches can be kept decoded.
-
-        None where any order reads as fast as any other, or none is good.
-        """
-        frames = self._frames
-        if frames.chunk_length == 1:
-            return None
-        first, last = (
-            frames.positions(self.starts + offset) // frames.run_length
-            for offset in self._offsets[[0, -1]]
-        )
-        runs = frames.capacity // frames.run_length
-        if last.max() - first.min() < runs:
-            return None
-        count = runs // (1 + (last - first).max())
-        if frames.run_length > 1 and count >= _FEWEST_STRETCHES:
-            return first, int(count)
-        logger.warning(
-            f"The data has {frames.chunk_length} times to a chunk, and data.memory_gb holds "
-            "too few chunks, so they are decoded again and again. Raise it, or use prepare."
-        )
-        return None
+        """Each window's stretch of time, and how many stretches can be kept decoded."""
+        ends = (self._frames.positions(self.starts + x) for x in self._offsets[[0, -1]])
+        return self._frames.kept.pools(*ends)
 
     def within(self, rows: slice, columns: slice) -> "Windows":
         """The same windows in one region. They count their holes in `skipped` too."""

@@ -15,8 +15,8 @@ import numpy as np
 import xarray as xr
 
 from neuralwx.data.channels import Channel, by_variable
-from neuralwx.data.frames import adopt_grid
 from neuralwx.data.opening import Paths, open_dataset, open_global
+from neuralwx.data.static import adopt_grid
 from neuralwx.data.times import format_duration
 from neuralwx.data.writers.blank import blank_forecast
 from neuralwx.errors import UserError

@@ -27,7 +27,7 @@ from neuralwx.geometry.grids import Grid
 from neuralwx.geometry.regridding import regrid
 from neuralwx.preparation.census import Census, count_values, take_census
 from neuralwx.preparation.draft import Draft, drafting
-from neuralwx.preparation.plan import Choices, Plan, make_plan
+from neuralwx.preparation.plan import Choices, StorePlan, make_plan
 from neuralwx.preparation.tasks import Runner, runner, time_blocks
 
 _FEWEST_PAIRS = 32
@@ -87,7 +87,7 @@ def prepare_dataset(
     return census
 
 
-def survey(plan: Plan, *, cluster: Any = None, progress: bool = True) -> Census:
+def survey(plan: StorePlan, *, cluster: Any = None, progress: bool = True) -> Census:
     """Reads all that the plan chooses, and writes nothing."""
     blocks = time_blocks(plan.data)
     count = functools.partial(_count_block, plan.data, blocks)
@@ -97,7 +97,7 @@ def survey(plan: Plan, *, cluster: Any = None, progress: bool = True) -> Census:
         )
 
 
-def _identity(plan: Plan, choices: Choices, blocks: list[slice]) -> str | None:
+def _identity(plan: StorePlan, choices: Choices, blocks: list[slice]) -> str | None:
     """Text that differs whenever two runs might write different chunks."""
     if plan.files is None:
         return None
@@ -146,7 +146,7 @@ def _load(path: Path) -> dict[str, np.ndarray]:
         return {key.removeprefix("counts "): value for key, value in arrays.items()}
 
 
-def _measure(run: Runner, plan: Plan, draft: Draft) -> None:
+def _measure(run: Runner, plan: StorePlan, draft: Draft) -> None:
     """From the store itself, which holds the very values that training will read."""
     if plan.step is None or not measurable(plan.data):
         return

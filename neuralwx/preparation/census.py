@@ -10,7 +10,7 @@ from neuralwx.data.channels import levels_of
 from neuralwx.data.coordinates import is_global
 from neuralwx.data.times import HOUR, commonest_gap, format_duration, format_time
 from neuralwx.geometry.grids import Grid
-from neuralwx.preparation.plan import Plan
+from neuralwx.preparation.plan import StorePlan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +72,7 @@ def count_values(field: xr.DataArray) -> np.ndarray:
     return np.stack([counts.min(1), counts.sum(1), size], 1)
 
 
-def take_census(plan: Plan, blocks: Iterable[Mapping[str, np.ndarray]]) -> Census:
+def take_census(plan: StorePlan, blocks: Iterable[Mapping[str, np.ndarray]]) -> Census:
     """`blocks` hold `count_values` of each variable, in the order of time."""
     blocks = list(blocks)
     blank, holed, masked = {}, {}, {}
@@ -97,7 +97,7 @@ def take_census(plan: Plan, blocks: Iterable[Mapping[str, np.ndarray]]) -> Censu
     )
 
 
-def describe_plan(plan: Plan) -> str:
+def describe_plan(plan: StorePlan) -> str:
     data, times = plan.data, plan.times
     extent = "global" if is_global(data) else "regional"
     lines = [f"Grid: {Grid.of(data)}, {extent}"]

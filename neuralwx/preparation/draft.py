@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import dask.array
-import filelock
 import numpy as np
 import xarray as xr
 import zarr
@@ -20,8 +19,8 @@ from neuralwx.data.paths import draft_of
 from neuralwx.data.saving import frame_chunks, open_to_write, publish
 from neuralwx.errors import UserError
 from neuralwx.geometry.regridding import regrid
-from neuralwx.preparation.plan import Plan
-from neuralwx.storage import with_os_errors
+from neuralwx.preparation.plan import StorePlan
+from neuralwx.storage import locked, with_os_errors, write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +68,7 @@ class Draft:
 
 @contextlib.contextmanager
 def drafting(
-    out: str | Path, plan: Plan, identity: str | None, overwrite: bool
+    out: str | Path, plan: StorePlan, identity: str | None, overwrite: bool
 ) -> Iterator[Draft]:
     """The draft of `out`, which is deleted when the block succeeds.
 
@@ -78,13 +77,13 @@ def drafting(
     draft = Draft(draft_of(out))
     draft.folder.mkdir(parents=True, exist_ok=True)
     record = draft.folder / "identity"
-    try:
-        lock = filelock.FileLock(draft.folder / "lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise UserError(
-            f"Another prepare is writing {out}; wait for it to end."
-        ) from None
-    with lock:
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(locked(draft.folder / "lock"))
+        except BlockingIOError:
+            raise UserError(
+                f"Another prepare is writing {out}; wait for it to end."
+            ) from None
         begun = record.exists() and draft.store.exists()
         resumed = begun and record.read_text() == identity
         if begun and not resumed and not overwrite:
@@ -100,8 +99,7 @@ def drafting(
                 for folder in filter(Path.is_dir, draft.folder.iterdir()):
                     shutil.rmtree(folder)
                 _lay_out(draft, plan)
-                (draft.folder / "next").write_text(identity or "")
-                (draft.folder / "next").replace(record)
+                write_atomically(record, (identity or "").encode())
             yield draft
         except BaseException:
             if identity is None or not any(draft.written.glob("*")):
@@ -110,7 +108,7 @@ def drafting(
         shutil.rmtree(draft.folder, ignore_errors=True)
 
 
-def _lay_out(draft: Draft, plan: Plan) -> None:
+def _lay_out(draft: Draft, plan: StorePlan) -> None:
     """Writes the metadata, the coordinates and the static fields."""
     fields: dict = {}
     for name, field in plan.data.data_vars.variables.items():

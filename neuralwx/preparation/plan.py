@@ -51,7 +51,7 @@ class Choices:
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class StorePlan:
     """Lazy fields, still on their own grids, and the grid that they are to have.
 
     Attributes:
@@ -80,7 +80,7 @@ class Plan:
         )
 
 
-def make_plan(paths: Paths, choices: Choices) -> Plan:
+def make_plan(paths: Paths, choices: Choices) -> StorePlan:
     """Checks the choices against the data. No field is read."""
     grid = Grid.named(choices.grid) if choices.grid else None
     step = parse_duration(choices.step, "--step") if choices.step else None
@@ -117,7 +117,7 @@ def make_plan(paths: Paths, choices: Choices) -> Plan:
     static += [data[fixed]] if fixed else []
     every = [file for each in files for file in each] if all(files) else None
     notes = list(dict.fromkeys(notes))
-    return Plan(data.drop_vars(fixed), static, grid, step, repeated, notes, every)
+    return StorePlan(data.drop_vars(fixed), static, grid, step, repeated, notes, every)
 
 
 def _static_fields(

@@ -5,8 +5,8 @@ import re
 import numpy as np
 import xarray as xr
 
+from neuralwx.data.names import LEAD
 from neuralwx.verification.metrics import has_units
-from neuralwx.verification.reading import LEAD
 
 _HEADLINE_HOURS = (24, 72, 120, 240)
 _TITLES = {

@@ -9,12 +9,11 @@ import xarray as xr
 from jaxtyping import Float
 
 from neuralwx.data.lazy import as_slice
+from neuralwx.data.names import LEAD
 from neuralwx.data.opening import read
 from neuralwx.geometry.grids import Grid
 from neuralwx.geometry.regridding import Regridder
 from neuralwx.verification.statistics import Field
-
-LEAD = "prediction_timedelta"
 
 # Numbers of values: in the levels that are read together, since they often share a
 # chunk; in a read of several times; and in the fields that are kept for later starts.

@@ -12,6 +12,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from neuralwx.data.channels import Channel
+from neuralwx.data.names import LEAD
 from neuralwx.storage import Location, locate, write_atomically
 from neuralwx.verification import plots
 from neuralwx.verification.channels import all_channels, headline_channels
@@ -25,7 +26,7 @@ from neuralwx.verification.display import (
 from neuralwx.verification.metrics import is_defined
 from neuralwx.verification.pairing import Pairing
 from neuralwx.verification.plots.style import png
-from neuralwx.verification.reading import LEAD, Reader, TruthReader
+from neuralwx.verification.reading import Reader, TruthReader
 from neuralwx.verification.scorecards import Scorecard
 from neuralwx.verification.scores import Verification
 from neuralwx.verification.tables import metrics_in

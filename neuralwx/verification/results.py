@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import xarray as xr
 
+from neuralwx.data.names import LEAD
 from neuralwx.verification.accumulation import Totals
 from neuralwx.verification.bootstrap import ESTIMATES, batch_of_each_start, differences
 from neuralwx.verification.metrics import is_defined, metrics_of
 from neuralwx.verification.pairing import Pairing
-from neuralwx.verification.reading import LEAD
 from neuralwx.verification.spectra import WAVENUMBER
 
 Statistics = Mapping[str, np.ndarray]

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from neuralwx.data.channels import Channel
+from neuralwx.data.names import LEAD
 from neuralwx.verification.channels import headline_channels
 from neuralwx.verification.display import headline_leads, lead_hours, metric_title
-from neuralwx.verification.reading import LEAD
 from neuralwx.verification.scores import Verification
 from neuralwx.verification.tables import metrics_in
 

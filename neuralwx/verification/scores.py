@@ -10,6 +10,7 @@ import xarray as xr
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
+from neuralwx.data.names import LEAD
 from neuralwx.data.opening import Paths
 from neuralwx.data.times import Period, parse_period
 from neuralwx.errors import UserError
@@ -17,10 +18,10 @@ from neuralwx.geometry.grids import Grid
 from neuralwx.verification.accumulation import Climatology, add_up
 from neuralwx.verification.climatology import choose_sample
 from neuralwx.verification.given_climatology import GivenClimatology
-from neuralwx.verification.pairing import WINDS, Forecasts, Pairing, pair
-from neuralwx.verification.reading import LEAD
+from neuralwx.verification.pairing import Forecasts, Pairing, pair
 from neuralwx.verification.regions import Choice, Regions
 from neuralwx.verification.results import Labeller, gather
+from neuralwx.verification.sides import WINDS
 from neuralwx.verification.spectra import MidlatitudeSpectrum
 from neuralwx.verification.statistics import Statistics
 from neuralwx.verification.tables import summary

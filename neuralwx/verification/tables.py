@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from neuralwx.data.names import LEAD
 from neuralwx.verification.channels import headline_channels
 from neuralwx.verification.display import format_value, headline_leads, lead_hours
 from neuralwx.verification.metrics import is_defined
-from neuralwx.verification.reading import LEAD
 
 COLUMNS = ["source", "metric", "variable", "level", "region", "lead_hours", "value"]
 

@@ -1,13 +1,11 @@
-"""The fixed starts that a weather model is evaluated from, and its final report."""
+"""The fixed starts that a weather model is evaluated from, and what is scored."""
 
 import dataclasses
 import logging
 import math
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
-from jax.sharding import Mesh
 
 from neuralwx.data.channels import Channel
 from neuralwx.data.frames import Frames
@@ -15,24 +13,15 @@ from neuralwx.data.task import Task
 from neuralwx.data.times import format_duration, parse_duration, spread_starts
 from neuralwx.data.windows import Windows, whole_starts, window_offsets
 from neuralwx.errors import UserError
-from neuralwx.inference.forecaster import Forecaster
 from neuralwx.parallel.hosts import on_leader
-from neuralwx.storage import address
-from neuralwx.training.history import read_history
-from neuralwx.training.run_folder import REPORT, RunFolder
-from neuralwx.verification.report import write_report
-from neuralwx.verification.scores import verify
-from neuralwx.verification.tables import summary
-from neuralwx.weather.selection import Split
 
 logger = logging.getLogger(__name__)
 
 _HEADLINE_LEVELS = (500, 850)
-_REPORT_BYTES = 2**32
 
 
 @dataclasses.dataclass(frozen=True)
-class Period:
+class ScoredPeriod:
     """The frames of a split. Inputs may lie before it, as they do in a real forecast."""
 
     frames: Frames
@@ -58,7 +47,7 @@ class Period:
 
 
 def evaluation_steps(
-    leads: Sequence[object], periods: Sequence[Period]
+    leads: Sequence[object], periods: Sequence[ScoredPeriod]
 ) -> tuple[int, ...]:
     """The model steps that reach `leads`, as far as the periods are long enough."""
     step = periods[0].task.step
@@ -93,44 +82,3 @@ def scored_channels(task: Task) -> tuple[Channel, ...]:
         for level in sorted(levels, key=lambda x: abs(x - usual))[:1]
     }
     return tuple(c for c in task.channels if c.level is None or c.level in nearest)
-
-
-def report(
-    folder: RunFolder,
-    model: Forecaster,
-    train: Split,
-    held_out: Split,
-    starts: np.ndarray,
-    steps: int,
-    members: int,
-    mesh: Mesh,
-) -> None:
-    """Forecasts from the held-out starts, scores that, and writes the run's report."""
-    task = model.blueprint.task
-    channels = scored_channels(task)
-    start_bytes = 4 * members * steps * len(channels) * math.prod(task.grid.shape)
-    starts = spread_starts(starts, max(_REPORT_BYTES // start_bytes, 1))
-    forecast = model.forecast(
-        held_out.data,
-        start=starts,
-        lead=steps * task.step,
-        members=members,
-        channels=channels,
-        devices=list(mesh.devices.flat),
-        x=mesh.shape["x"],
-        y=mesh.shape["y"],
-        leader_only=True,
-    )
-    period = train.period if held_out.data is train.data else None
-
-    def write() -> None:
-        verification = verify(forecast, held_out.data, climatology_period=period)
-        write_report(
-            folder.path / REPORT,
-            verification,
-            title=Path(address(folder.path)).name,
-            history=read_history(folder.path),
-        )
-        logger.info(f"{summary(verification.scores)}\nWrote {folder.path / REPORT}")
-
-    folder.act(write)

@@ -28,13 +28,13 @@ from neuralwx.training.runs import in_precision
 from neuralwx.training.stages import Evaluation, Examples, Objective, Stage
 from neuralwx.weather.checks import check_config, check_members
 from neuralwx.weather.evaluation import (
-    Period,
+    ScoredPeriod,
     evaluation_steps,
-    report,
     scored_channels,
 )
 from neuralwx.weather.maps import Maps
 from neuralwx.weather.objectives import create_objective, terms_of
+from neuralwx.weather.report import report
 from neuralwx.weather.scores import Scores
 from neuralwx.weather.selection import DataOptions, open_splits, window_starts
 from neuralwx.weather.stages import Phase, plan_stages, training_windows
@@ -129,8 +129,8 @@ def plan_run(config: ConfigDict, folder: RunFolder, mesh: Mesh) -> Plan:
             )
         )
     periods = (
-        Period(frames, task, train_split.times),
-        Period(held_out_frames, task, held_out_split.times),
+        ScoredPeriod(frames, task, train_split.times),
+        ScoredPeriod(held_out_frames, task, held_out_split.times),
     )
     steps = evaluation_steps(config.eval_leads, periods)
     periodic, final = (

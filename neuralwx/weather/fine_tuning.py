@@ -9,7 +9,8 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from neuralwx.data.channels import Channel, by_variable, ordered
-from neuralwx.data.frames import Frames, adopt_grid
+from neuralwx.data.frames import Frames
+from neuralwx.data.static import adopt_grid
 from neuralwx.data.statistics import compute_statistics
 from neuralwx.data.task import Task
 from neuralwx.data.times import format_duration

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from neuralwx.data.channels import Channel
-from neuralwx.data.frames import Frames, read_static
+from neuralwx.data.frames import Frames
 from neuralwx.data.names import NON_NEGATIVE
+from neuralwx.data.static import read_static
 from neuralwx.data.statistics import (
     compute_statistics,
     even_sample,

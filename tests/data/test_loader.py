@@ -68,7 +68,7 @@ def test_a_read_that_failed_is_not_kept():
             raise outcome
         return outcome
 
-    kept = KeptFrames(read, 2, 2, 1)
+    kept = KeptFrames(read, 2, budget=16, frame_bytes=8, source_bytes=8, chunk_length=2)
     with pytest.raises(OSError):
         kept[[1]]
     assert kept[[1, 0]].tolist() == kept[[1, 0]].tolist() == [1, 0]

@@ -12,7 +12,7 @@ from synthetic import HOUR
 
 import neuralwx
 from neuralwx import UserError
-from neuralwx.data.frames import adopt_grid
+from neuralwx.data.static import adopt_grid
 from neuralwx.geometry.grids import Grid
 from neuralwx.inference.initial_states import InitialStates
 from neuralwx.models.gencast import GenCast

@@ -18,7 +18,7 @@ from neuralwx.data.formats.grib_messages import (
     read_grid,
     read_map,
 )
-from neuralwx.data.names import ON_LEVELS, identify
+from neuralwx.data.names import LEAD, ON_LEVELS, identify
 from neuralwx.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,6 @@ _WHOLE = (
     "atmosphere",
     "atmosphereSingleLayer",
 )
-_LEAD = "prediction_timedelta"
 
 
 def open_grib(messages: Sequence[Message], source: str) -> Contents:
@@ -48,7 +47,7 @@ def open_grib(messages: Sequence[Message], source: str) -> Contents:
     grids = {key: read_grid(message) for key, message in examples.items()}
 
     variables = _distinct(_variables(messages), source, notes)
-    shared: dict[str, list] = {_LEAD: leads} if leads else {}
+    shared: dict[str, list] = {LEAD: leads} if leads else {}
     # Monthly means of rain are dated hours after the other fields, and so share no time.
     times = [
         set(_times(own, forecast))
@@ -215,11 +214,11 @@ def _arrange(
 ) -> tuple[xr.Variable, dict[str, list]]:
     """A variable and its labels. `shared` are the labels that all variables take."""
     places: dict[str, list] = {
-        "time": _times(messages, forecast=_LEAD in shared),
+        "time": _times(messages, forecast=LEAD in shared),
         "number": [message.member for message in messages],
     }
-    if _LEAD in shared:
-        places[_LEAD] = [message.lead for message in messages]
+    if LEAD in shared:
+        places[LEAD] = [message.lead for message in messages]
     if messages[0].level_type in _HECTOPASCALS:
         places["level"] = [x.level * _HECTOPASCALS[x.level_type] for x in messages]
     labels = {axis: sorted(set(values)) for axis, values in places.items()}
@@ -247,8 +246,8 @@ def _coordinates(labels: dict[str, list]) -> dict:
     coords: dict = {"time": np.array(labels["time"], "datetime64[s]")}
     members = labels["number"]
     coords["number"] = members if len(members) > 1 else members[0]
-    if _LEAD in labels:
-        coords[_LEAD] = np.array(labels[_LEAD], "timedelta64[s]")
+    if LEAD in labels:
+        coords[LEAD] = np.array(labels[LEAD], "timedelta64[s]")
     if "level" in labels:
         coords["level"] = ("level", labels["level"], {"units": "hPa"})
     return coords

@@ -8,10 +8,9 @@ import xarray as xr
 from jaxtyping import Float
 
 from neuralwx.data.channels import STORED_LEVELS, Channel, by_variable
+from neuralwx.data.names import LEAD
 from neuralwx.data.precipitation import hours_of
 from neuralwx.data.task import Task
-
-LEAD = "prediction_timedelta"
 
 _AXES = {
     "time": {"standard_name": "forecast_reference_time"},

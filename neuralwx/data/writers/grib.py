@@ -15,8 +15,9 @@ import xarray as xr
 
 from neuralwx.data.channels import Channel, levels_of
 from neuralwx.data.formats.grib_messages import PROVENANCE
+from neuralwx.data.names import LEAD
 from neuralwx.data.precipitation import hours_of
-from neuralwx.data.writers.blank import LEAD, Piece
+from neuralwx.data.writers.blank import Piece
 from neuralwx.data.writers.files import Writer
 from neuralwx.errors import UserError
 from neuralwx.geometry.grids import Grid

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from neuralwx.data.channels import Channel
+from neuralwx.data.names import LEAD
 from neuralwx.errors import UserError
 from neuralwx.verification.channels import headline_channels
 from neuralwx.verification.display import (
@@ -20,7 +21,6 @@ from neuralwx.verification.display import (
 )
 from neuralwx.verification.metrics import is_defined
 from neuralwx.verification.plots.style import label, legend, line_style, row_of_panels
-from neuralwx.verification.reading import LEAD
 from neuralwx.verification.scores import Verification
 from neuralwx.verification.spectra import WAVENUMBER
 from neuralwx.verification.tables import metrics_in
