@@ -92,7 +92,7 @@ def one_degree() -> ConfigDict:
     config.data.levels = LEVELS_13
     config.data.grid = "360x181"
     config.data.train_period = "1979-01-02/2018"
-    config.data.eval_period = "2019/2019"
+    config.data.eval_period = "2019"
     config.data.step = "12h"
     config.data.stride = "6h"
     config.data.statistics_samples = 256

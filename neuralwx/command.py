@@ -19,6 +19,7 @@ def run_command(
     values: flags.FlagValues,
     usage: str,
     *,
+    required: Sequence[str] = (),
     open_ended: bool = False,
 ) -> None:
     """Parses the command line into `values` and calls `main`.
@@ -35,6 +36,8 @@ def run_command(
         _, *others = values(sys.argv, known_only=open_ended)
         if not open_ended:
             refuse_arguments(others)
+        if missing := [name for name in required if not values[name].value]:
+            raise UserError(f"--{missing[0]} is required. {values[missing[0]].help}")
         main(*others)
     except (UserError, flags.Error) as error:
         print(f"error: {error}", file=sys.stderr)

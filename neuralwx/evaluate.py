@@ -56,10 +56,6 @@ flags.DEFINE_bool(
 
 
 def main() -> None:
-    if missing := [n for n in ("forecast", "truth", "out") if not FLAGS[n].value]:
-        raise UserError(
-            f"--{missing[0]} is required: --forecast=OUT.zarr --truth=PATHS --out=DIR"
-        )
     try:
         levels = [float(level) for level in FLAGS.levels]
     except ValueError:
@@ -89,7 +85,7 @@ def main() -> None:
 
 
 def run() -> None:
-    run_command(main, FLAGS, __doc__)
+    run_command(main, FLAGS, __doc__, required=("forecast", "truth", "out"))
 
 
 if __name__ == "__main__":

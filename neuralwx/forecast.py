@@ -18,7 +18,6 @@ _MODEL = flags.DEFINE_string(
     None,
     "A run's folder, a published weight file, or a name such as gencast-mini.",
     flag_values=FLAGS,
-    required=True,
 )
 _STATS = flags.DEFINE_string(
     "stats",
@@ -37,11 +36,7 @@ _PRECISION = flags.DEFINE_string(
     "precision", None, "float32 or bfloat16; as trained if unset.", flag_values=FLAGS
 )
 _DATA = flags.DEFINE_string(
-    "data",
-    None,
-    "Paths, globs or URLs, with commas between.",
-    flag_values=FLAGS,
-    required=True,
+    "data", None, "Paths, globs or URLs, with commas between.", flag_values=FLAGS
 )
 _RENAME = flags.DEFINE_string(
     "rename", "", "For the data: old=new,old2=new2.", flag_values=FLAGS
@@ -53,11 +48,7 @@ _START = flags.DEFINE_string(
     flag_values=FLAGS,
 )
 _LEAD = flags.DEFINE_string(
-    "lead",
-    None,
-    "How far to forecast, such as 5d or 36h.",
-    flag_values=FLAGS,
-    required=True,
+    "lead", None, "How far to forecast, such as 5d or 36h.", flag_values=FLAGS
 )
 _MEMBERS = flags.DEFINE_integer(
     "members", None, "The ensemble size, for a stochastic model.", flag_values=FLAGS
@@ -79,11 +70,7 @@ flags.DEFINE_bool(
     "fix_mean_pressure", False, "Hold NeuralGCM's global mean pressure fixed.", FLAGS
 )
 _OUT = flags.DEFINE_string(
-    "out",
-    None,
-    "The .zarr store, .nc file or .grib2 file to write.",
-    flag_values=FLAGS,
-    required=True,
+    "out", None, "The .zarr store, .nc file or .grib2 file to write.", flag_values=FLAGS
 )
 _OVERWRITE = flags.DEFINE_bool(
     "overwrite",
@@ -158,7 +145,7 @@ def _forecast() -> None:
 
 
 def run() -> None:
-    run_command(main, FLAGS, __doc__)
+    run_command(main, FLAGS, __doc__, required=("model", "data", "lead", "out"))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,6 @@ _CONFIG = flags.DEFINE_string(
     None,
     "A preset or a Python file, which is run; a size follows a colon.",
     flag_values=FLAGS,
-    required=True,
 )
 _WORKDIR = flags.DEFINE_string(
     "workdir",
@@ -71,7 +70,7 @@ def _train(overrides: Sequence[str]) -> None:
 
 
 def run() -> None:
-    run_command(main, FLAGS, __doc__, open_ended=True)
+    run_command(main, FLAGS, __doc__, required=("config",), open_ended=True)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from neuralwx import UserError
 from neuralwx.command import run_command
 
 FLAGS = flags.FlagValues()
-flags.DEFINE_string("model", None, "A run's folder.", FLAGS, required=True)
+flags.DEFINE_string("model", None, "A run's folder.", FLAGS)
 flags.DEFINE_string("weights", "ema", "Which of the run's: ema, best or raw.", FLAGS)
 flags.DEFINE_string("prompt", "", "Text, or token ids with commas between.", FLAGS)
 flags.DEFINE_integer("length", 500, "Tokens to add.", flag_values=FLAGS)
@@ -50,4 +50,4 @@ def _ids(prompt: str) -> list[int]:
 
 
 if __name__ == "__main__":
-    run_command(main, FLAGS, __doc__)
+    run_command(main, FLAGS, __doc__, required=("model",))

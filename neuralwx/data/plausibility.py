@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 # A whole field's mean this many standard deviations from the usual one is not weather.
 _IMPLAUSIBLE = 8.0
-_UNIT_MISTAKES = {
+UNIT_MISTAKES = {
     "hPa": lambda x: x * 100,
     "°C": lambda x: x + 273.15,
     "metres of height": lambda x: x * GRAVITY,
@@ -85,7 +85,7 @@ def _check_means(task: Task, channels: tuple[Channel, ...], means: np.ndarray) -
         ):
             continue
         misses = {
-            unit: abs(to_si(mean) - usual) for unit, to_si in _UNIT_MISTAKES.items()
+            unit: abs(to_si(mean) - usual) for unit, to_si in UNIT_MISTAKES.items()
         }
         unit = min(misses, key=misses.__getitem__)
         hint = f" Is it in {unit}?" if misses[unit] < 2 * std else ""

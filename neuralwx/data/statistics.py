@@ -68,7 +68,8 @@ def compute_statistics(
     total = np.zeros((2, 3, len(frames.channels)))
     maps = MapSums((len(frames.channels), *frames.grid.shape))
     reader = pairs.to_iter_dataset(grain.ReadOptions(2, prefetch_buffer_size=2))
-    for first, second in tqdm(reader, "Statistics", len(firsts), leave=False, delay=2):
+    pairs = tqdm(reader, "Statistics", len(firsts), leave=False, delay=2, disable=None)
+    for first, second in pairs:
         total = pool(np.stack([total, pair_moments(first, second)]))
         maps.add(first)
     return summarize(frames.channels, total, maps.means)

@@ -60,8 +60,10 @@ def parse_time(value: object, name: str) -> np.datetime64:
 
 
 def parse_period(text: str, name: str) -> Period:
-    """FIRST/LAST. A year, month or day stands for the whole of it."""
+    """FIRST/LAST, or one year, month or day. Each stands for the whole of it."""
     ends = [end.strip() for end in text.split("/")]
+    if re.fullmatch(r"[\d-]+", text):
+        ends *= 2
     if len(ends) != 2:
         raise UserError(
             f"{name} is {text!r}. Give a period such as 2025-12-01/2026-01-31."

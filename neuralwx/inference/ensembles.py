@@ -105,6 +105,7 @@ class _Rollout:
         firsts = range(done, total, size)
         with tqdm(
             desc="Forecast",
+            mininterval=1,
             total=total * length,
             initial=finished,
             unit="step",

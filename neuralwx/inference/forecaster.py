@@ -134,8 +134,10 @@ class Forecaster:
         """
         if not 0 <= seed < 2**32:
             raise UserError(f"seed is {seed}. Give one from 0 to {2**32 - 1}.")
-        if members is not None and members < 1:
-            raise UserError("members must be at least 1.")
+        if members is not None and not (
+            np.issubdtype(type(members), np.integer) and members > 0
+        ):
+            raise UserError("members must be at least 1, and a whole number.")
         data = open_global(data)
         self._adapt(data)
         variant = surface_pressure, fix_mean_pressure

@@ -84,6 +84,11 @@ class Blueprint:
         model_class: type[Simulator] | None = None,
     ) -> "Blueprint":
         """From what `to_files` gave. Messages name the `run` that stored them."""
+        if _DESCRIPTION in files and len(files) == 1:
+            raise UserError(
+                f"{run} is not a weather model. Open an experiment's run with "
+                "neuralwx.training.runs.load_model."
+            )
         try:
             stored = json.loads(files[_DESCRIPTION])
             task = Task.from_files(files)

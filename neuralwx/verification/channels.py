@@ -3,6 +3,8 @@
 import xarray as xr
 
 from neuralwx.data.channels import Channel
+from neuralwx.data.names import long_name
+from neuralwx.errors import UserError
 
 # In the order in which operational scorecards give them.
 _HEADLINES = (
@@ -29,6 +31,16 @@ def all_channels(scores: xr.Dataset) -> list[Channel]:
             field["level"].values.tolist() if "level" in field.dims else [None]
         )
     ]
+
+
+def find_channel(scores: xr.Dataset, wanted: Channel | str) -> Channel:
+    """A variable's name alone stands for its usual level."""
+    if isinstance(wanted, str) and (name := long_name(wanted, scores)) in scores:
+        return headline_channels(scores[[name]])[0]
+    known = all_channels(scores)
+    if wanted not in known:
+        raise UserError(f"There is no {wanted}, only {', '.join(map(str, known))}.")
+    return known[known.index(wanted)]  # type: ignore[arg-type]
 
 
 def headline_channels(scores: xr.Dataset, count: int = 6) -> list[Channel]:

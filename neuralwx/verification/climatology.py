@@ -25,6 +25,7 @@ _NORMAL_PERIOD = pd.DateOffset(years=30)
 # A mean of n fields adds 1/n to the climatology's mean squared error, so a few hundred
 # are plenty. Large fields get fewer, to keep near this many values read for a mean.
 _FEWEST_SAMPLES, _MOST_SAMPLES, _VALUES_PER_MEAN = 32, 400, 2**27
+_FEW_DATES = 30
 # Days either side of the middle of a month, from which its rain thresholds are made.
 _RAIN_WINDOW = 45
 # A record of up to so many days is one season, and gets a plain mean. That takes days
@@ -112,6 +113,12 @@ def choose_sample(pairing: Pairing, period: Period | None) -> Sample | None:
         windowed.append(rows)
     all_year = pd.DatetimeIndex(_even_sample(table, size)["time"])
     chosen = pd.concat(windowed if seasonal else plain)
+    if (dates := chosen.groupby("hour")["time"].nunique().min()) < _FEW_DATES:
+        logger.warning(
+            "The climatology is a mean of only %d dates, so it and the ACC are rough. "
+            "Give more of the truth, or a climatology.",
+            dates,
+        )
     return Sample(chosen, seasonal, int(size), all_year)
 
 

@@ -19,7 +19,7 @@ from neuralwx.data.names import LEAD, listed, long_name
 from neuralwx.data.opening import Paths, name_of, open_each
 from neuralwx.errors import UserError
 from neuralwx.geometry.grids import Grid
-from neuralwx.verification.sides import as_forecast, as_truth
+from neuralwx.verification.sides import as_forecast, as_truth, check_same_units
 
 logger = logging.getLogger(__name__)
 
@@ -119,6 +119,8 @@ def pair(
             f"{titles[-1]}, {_span(times)}, has none of those times. Give a truth that "
             "covers them."
         )
+    for each, title in zip(predicted, titles, strict=False):
+        check_same_units(each, observed, [title, titles[-1]])
     from_known_state = cases & np.isin(predicted[0]["time"].values, times)[:, None]
     has_persistence = bool(from_known_state.any())
     return Pairing(

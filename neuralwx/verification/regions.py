@@ -107,7 +107,7 @@ def _boxes(choice: Choice) -> dict[str, list[Box]]:
         if "global" in own:
             raise UserError("The region global is the globe. Give another name.")
         return boxes | own
-    for name in [choice] if isinstance(choice, str) else choice:
+    for name in choice.split(",") if isinstance(choice, str) else choice:
         if name not in REGIONS:
             raise UserError(f"There is no region {name!r}. Give {', '.join(REGIONS)}.")
         boxes[name] = REGIONS[name]
@@ -116,9 +116,9 @@ def _boxes(choice: Choice) -> dict[str, list[Box]]:
 
 def _box(name: str, bounds: Sequence[float]) -> Box:
     try:
-        box = Box(*map(float, bounds))
-        if -90 <= box.south <= box.north <= 90 and -360 < box.east - box.west <= 360:
-            return box
+        south, north, west, east = map(float, bounds)
+        if -90 <= south <= north <= 90 and -360 < east - west <= 360:
+            return Box(south, north, west, east)
     except (TypeError, ValueError):
         pass
     raise UserError(

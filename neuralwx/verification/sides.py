@@ -9,6 +9,7 @@ import xarray as xr
 
 from neuralwx.data import lazy
 from neuralwx.data.names import AXES, LEAD
+from neuralwx.data.plausibility import UNIT_MISTAKES
 from neuralwx.data.precipitation import with_precipitation_totals
 from neuralwx.data.times import parse_time
 from neuralwx.errors import UserError
@@ -17,6 +18,8 @@ logger = logging.getLogger(__name__)
 
 # What precedes `u_component_of_wind`, `wind_speed` and `wind_vector` at each height.
 WINDS = ("", "10m_", "100m_")
+# By SI unit. The values that these have are all far above 100.
+_USUAL_MISTAKES = {"Pa": "hPa", "K": "°C", "m**2 s**-2": "metres of height"}
 
 
 def as_forecast(data: xr.Dataset, title: str, start: object) -> xr.Dataset:
@@ -68,6 +71,27 @@ def as_truth(data: xr.Dataset, title: str, forecast: xr.Dataset) -> xr.Dataset:
     return _with_wind_speeds(_without_repeats(data, title), derived)
 
 
+def check_same_units(
+    forecast: xr.Dataset, truth: xr.Dataset, titles: list[str]
+) -> None:
+    """Where a file names no units, by the median of each variable's first map."""
+    for name, field in forecast.items():
+        if (mistake := _USUAL_MISTAKES.get(field.attrs.get("units", ""))) is None:
+            continue
+        medians = [
+            float(x.isel({k: 0 for k in x.dims[:-2]}).to_series().median())
+            for x in (field, truth[name])
+        ]
+        wrong = int(np.argmin(medians))
+        low, high = medians[wrong], medians[1 - wrong]
+        if high > 100 and abs(UNIT_MISTAKES[mistake](low) / high - 1) < 0.1:
+            raise UserError(
+                f"{name} is about {low:.4g} in {titles[wrong]}, but {high:.4g} in "
+                f"{titles[1 - wrong]}. Is it in {mistake}? Convert it to SI units, or "
+                "give it a units attribute."
+            )
+
+
 def _with_wind_speeds(data: xr.Dataset, replacing: Collection[Any] = ()) -> xr.Dataset:
     """As u + iv, whose size a `Reader` takes after regridding.
 
@@ -91,6 +115,9 @@ def _without_repeats(data: xr.Dataset, title: str) -> xr.Dataset:
     if not repeated.any():
         return data
     if repeated.all():
-        raise UserError(f"Every time in {title} is repeated. Give each time once.")
+        raise UserError(
+            f"Every time in {title} is repeated. Give each time once. To compare "
+            "forecasts, give each its own --forecast."
+        )
     logger.warning("Left out %d repeated times of %s.", repeated.sum(), title)
     return data.isel(time=np.flatnonzero(~repeated))

@@ -3,6 +3,7 @@ import pytest
 from synthetic import HOUR, START, atmosphere, plain_task, waves
 
 from neuralwx import UserError, open_dataset
+from neuralwx.configuration import load_config
 from neuralwx.data.channels import Channel
 from neuralwx.data.frames import Frames
 from neuralwx.data.opening import read_into
@@ -130,3 +131,15 @@ def test_evaluation_starts_are_even_and_alternate_between_00_and_12():
     starts = spread_starts(START + np.arange(400) * 6 * HOUR, 10)
     assert ((starts - START) // HOUR % 24).tolist() == [0, 12] * 5
     assert np.ptp(np.diff(starts)) <= 48 * HOUR
+
+
+@pytest.mark.parametrize(
+    "preset",
+    ["graphcast:0.25deg", "gencast:1deg", "fgn:0.25deg", "neuralgcm:2.8deg", "era5"],
+)
+def test_the_papers_presets_hold_out_what_follows_their_training(preset):
+    data = load_config(preset).data
+    train, held_out = (
+        parse_period(x, "") for x in (data.train_period, data.eval_period)
+    )
+    assert train[0] < train[1] < held_out[0] < held_out[1]

@@ -158,3 +158,16 @@ def test_an_ensembles_plots_draw_its_results(forecast, truth):
     np.testing.assert_allclose(spread.get_ydata(), 3)
     texts = [x.get_text() for x in plots.scorecard(result, "climatology").axes[0].texts]
     assert {"mean sea level pressure: CRPS", "tropics", "24 h", "−100"} < set(texts)
+
+
+def test_plots_refuse_other_places_and_names(forecast, truth, tmp_path):
+    field = truth["mean_sea_level_pressure"].isel(time=0)
+    with pytest.raises(UserError, match="different points"):
+        plots.error_maps(field[:, :4], field[:, 4:8])
+    with pytest.raises(UserError, match="has metrics"):
+        plots.training_curves(tmp_path)
+    result = verify(forecast, truth)
+    assert len(plots.skill_curves(result, "msl", metrics="rmse").axes) == 1
+    for wrong in ({"channel": "snow"}, {"channel": "msl", "region": "Europe"}):
+        with pytest.raises(UserError, match="There is no"):
+            plots.skill_curves(result, **wrong)

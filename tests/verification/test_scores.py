@@ -304,7 +304,7 @@ def test_a_grib_forecast_is_scored(shared):
         ({"variables": ["snow"]}, "no variable snow"),
         ({"levels": [300]}, "500, 850 hPa"),
         ({"start": "2020-01-06"}, "Leave start out"),
-        ({"climatology_period": "2020"}, "Give a period"),
+        ({"climatology_period": "2020/2021/2022"}, "Give a period"),
         ({"climatology_period": "1990/2019"}, "no unscored dates"),
     ],
 )
@@ -363,3 +363,16 @@ def test_rain_that_cannot_be_summed_is_left_out_and_named(forecast, truth):
     chosen = score(forecast, truth, variables="msl,temperature", levels="850")
     assert list(chosen) == [PRESSURE, "temperature"] and chosen["level"] == 850
     assert "not_scored" not in chosen.attrs
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_pressure_in_hectopascals_without_units_is_refused(forecast, truth, side):
+    sides = [forecast[[PRESSURE]], truth]
+    sides[side] = (sides[side] / 100).drop_attrs()
+    with pytest.raises(UserError, match=f"{('forecast', 'truth')[side]}, but .* hPa"):
+        score(*sides)
+
+
+def test_a_region_needs_all_four_bounds(forecast, truth):
+    with pytest.raises(UserError, match="south, north, west, east"):
+        score(forecast, truth, regions={"alps": (43, 49, 5)})

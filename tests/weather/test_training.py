@@ -184,7 +184,7 @@ def test_the_guides_own_model_and_loss_train_and_load(train, waves_path, tmp_pat
         ("data.variables=snow", "no variable snow"),
         ("data.levels=300", "300 hPa"),
         ("data.train_period=1999/2001", "data.train_period"),
-        ("data.eval_period=2020", "data.eval_period"),
+        ("data.eval_period=2020/2021/2022", "data.eval_period"),
         ("data.eval_period=2020/2020", "held out"),
         ("data.step=9h", "no multiple"),
         ("data.grid=fine", "LONxLAT"),

@@ -17,6 +17,7 @@ WRITERS = {
     ".grib2": _GRIB,
     ".grib": _GRIB,
     ".grb2": _GRIB,
+    ".grb": _GRIB,
 }
 
 

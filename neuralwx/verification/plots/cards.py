@@ -8,6 +8,7 @@ from matplotlib.patches import Rectangle
 
 from neuralwx.data.channels import Channel
 from neuralwx.errors import UserError
+from neuralwx.verification.channels import find_channel
 from neuralwx.verification.plots.style import WIDTH, Plot
 from neuralwx.verification.scorecards import Scorecard
 from neuralwx.verification.scores import Verification
@@ -19,7 +20,7 @@ _ROW, _LABELS = 0.27, 0.27
 def scorecard(
     verification: Verification,
     against: str | None = None,
-    channels: Sequence[Channel] | None = None,
+    channels: Sequence[Channel | str] = (),
 ) -> Figure:
     """The first forecast's change in error, in percent, by region and lead.
 
@@ -29,7 +30,8 @@ def scorecard(
     others = verification.scorecard["against"].values.tolist()
     if not others or against not in (None, *others):
         raise UserError(f"against is {against!r}. The other sources are {others}.")
-    card = Scorecard.of(verification, against or others[0], channels)
+    chosen = [find_channel(verification.scores, x) for x in channels]
+    card = Scorecard.of(verification, against or others[0], chosen or None)
     figure = Plot(figsize=(WIDTH, _ROW * (len(card.rows) + 4)))
     axes = figure.add_axes((_LABELS, 0, 0.99 - _LABELS, 1))
     stride = len(card.hours) + 0.4
@@ -40,7 +42,9 @@ def scorecard(
         style = {"ha": "center", "va": "center", "size": 8, **style}
         axes.text(x, y + 0.5, text, parse_math=False, **style)
 
-    title = f"{card.forecast} against {card.against}: change in error (%)"
+    title = (
+        f"{card.forecast} against {card.against}: change in error (%), blue if lower"
+    )
     write(0, -3.2, title, ha="left", size=11)
     for group, region in enumerate(card.regions):
         write(group * stride + len(card.hours) / 2, -2, region.replace("-", " "))

@@ -10,9 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from neuralwx.data.channels import Channel
-from neuralwx.data.names import LEAD
+from neuralwx.data.names import LEAD, listed
 from neuralwx.errors import UserError
-from neuralwx.verification.channels import headline_channels
+from neuralwx.verification.channels import find_channel, headline_channels
 from neuralwx.verification.display import (
     display_units,
     lead_hours,
@@ -31,21 +31,22 @@ _USUAL_LEAD_HOURS = 72
 
 
 def skill_curves(
-    scores: xr.Dataset,
+    scores: xr.Dataset | Verification,
     channel: Channel | str,
     region: str = "global",
-    metrics: Sequence[str] | None = None,
+    metrics: str | Sequence[str] | None = None,
 ) -> Figure:
     """A panel for each metric against lead, with a line for each source.
 
     The panel of RMSE also has each ensemble's spread. A variable's name alone stands for
     its usual level.
     """
-    if isinstance(channel, str):
-        (channel,) = headline_channels(scores[[channel]])
-    field = channel.of(scores).sel(region=region)
+    scores = scores.scores if isinstance(scores, Verification) else scores
+    channel = find_channel(scores, channel)
+    field = channel.of(_in_region(scores, region))
     known = metrics_in(field)
-    metrics = metrics or [x for x in _USUAL_METRICS if x in known][:4]
+    usual = [x for x in _USUAL_METRICS if x in known][:4]
+    metrics = listed(metrics, "metrics") if metrics else usual
     if unknown := [x for x in metrics if x not in known]:
         raise UserError(f"{channel} has no {unknown[0]}. It has {', '.join(known)}.")
     hours = lead_hours(field)
@@ -79,7 +80,7 @@ def skill_curves(
 
 def rank_histograms(
     verification: Verification,
-    channels: Sequence[Channel] | None = None,
+    channels: Sequence[Channel | str] = (),
     hours: float = _USUAL_LEAD_HOURS,
     region: str = "global",
 ) -> Figure:
@@ -89,8 +90,8 @@ def rank_histograms(
     """
     if not verification.rank_histograms:
         raise UserError("Rank histograms need an ensemble, with a number axis.")
-    data = _at_lead(verification.rank_histograms, hours).sel(region=region)
-    channels = channels or headline_channels(data, 4)
+    data = _in_region(_at_lead(verification.rank_histograms, hours), region)
+    channels = [find_channel(data, x) for x in channels] or headline_channels(data, 4)
     members = verification.pairing.members
     figure, panels = row_of_panels(len(channels))
     for channel, axes in zip(channels, panels, strict=True):
@@ -114,12 +115,12 @@ def rank_histograms(
 
 def power_spectra(
     verification: Verification,
-    channels: Sequence[Channel] | None = None,
+    channels: Sequence[Channel | str] = (),
     hours: float = _USUAL_LEAD_HOURS,
 ) -> Figure:
     """Zonal power between 30° and 60°, at the lead nearest `hours`."""
     data = _at_lead(verification.spectra, hours).isel({WAVENUMBER: slice(1, None)})
-    channels = channels or headline_channels(data, 4)
+    channels = [find_channel(data, x) for x in channels] or headline_channels(data, 4)
     figure, panels = row_of_panels(len(channels))
     for channel, axes in zip(channels, panels, strict=True):
         field = channel.of(data)
@@ -138,6 +139,12 @@ def power_spectra(
         label(axes, channel.title, x, f"log₁₀ power, {units}".rstrip(", "))
     legend(figure)
     return figure
+
+
+def _in_region(data: xr.Dataset, region: str) -> xr.Dataset:
+    if region not in (known := data["region"].values.tolist()):
+        raise UserError(f"There is no region {region!r}. Give {', '.join(known)}.")
+    return data.sel(region=region)
 
 
 def _at_lead(data: xr.Dataset, hours: float) -> xr.Dataset:

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 from neuralwx.data.coordinates import is_global
 from neuralwx.errors import UserError
-from neuralwx.geometry.grids import latitude_edges
+from neuralwx.geometry.grids import Grid, latitude_edges
 from neuralwx.verification.display import display_units
 from neuralwx.verification.plots.coastlines import coastlines
 from neuralwx.verification.plots.style import WIDTH, Plot, label
@@ -80,6 +80,11 @@ def error_maps(forecast: xr.DataArray, truth: xr.DataArray, title: str = "") -> 
     with np.errstate(invalid="ignore", over="ignore"):
         mean = forecast.mean("number", skipna=False) if is_ensemble else forecast
         predicted = _as_map(mean, "forecast")
+        if not Grid.of(predicted).matches(Grid.of(observed)):
+            raise UserError(
+                "The forecast and the truth are at different points. Select the same "
+                "area of each, or regrid one."
+            )
         error = observed.copy(data=predicted.values - observed.values)
         fields = {name: predicted, "Truth": observed, f"{name} − truth": error}
         scales = [_Scale.of(observed)] * 2 + [_Scale.of(error, "RdBu_r")]

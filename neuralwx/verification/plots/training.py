@@ -1,5 +1,6 @@
 """Training curves."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,9 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from neuralwx.errors import UserError
+from neuralwx.storage import locate
+from neuralwx.training.history import read_history
 from neuralwx.verification.plots.style import (
     BLUE,
     GREEN,
@@ -27,13 +31,17 @@ _SPLITS = {
 }
 
 
-def training_curves(history: History) -> Figure:
-    """Losses and the learning rate against step, from the rows of `metrics.jsonl`.
+def training_curves(history: History | pd.DataFrame | str | os.PathLike) -> Figure:
+    """Losses and the learning rate against step, of a run's folder or its metrics' rows.
 
     A stage averages its loss over its own rollout length, so the training loss is
     smoothed within stages and never across them.
     """
-    table = pd.DataFrame(list(history))
+    if isinstance(history, str | os.PathLike):
+        run, history = history, read_history(locate(history))
+        if not history:
+            raise UserError(f"{run} is not the folder of a run that has metrics.")
+    table = pd.DataFrame(history)
     table = table.reindex(columns=["step", "split", "stage", "loss", "learning_rate"])
     table = table.astype({"loss": float, "learning_rate": float}).sort_values("step")
     train = table[table["split"] == "train"].fillna({"stage": 0})
