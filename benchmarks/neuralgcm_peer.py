@@ -1,7 +1,9 @@
 """The `neuralgcm` package, as an oracle and as the other side of a benchmark."""
 
 import contextlib
+import functools
 import importlib.resources
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -17,10 +19,16 @@ from neuralwx.pretrained.pickles import read_pickle
 FILES = Path(str(importlib.resources.files(neuralgcm))) / "data"
 DEMO = FILES / "tl63_stochastic_mini.pkl"
 
+Fields = dict[str, jax.Array]
 
-def load(path: Path) -> Any:
+
+def load(path: Path, rematerialize: bool = True) -> Any:
     # The package's own way, `pickle.load`, fails on recent versions of JAX.
-    return neuralgcm.PressureLevelModel.from_checkpoint(read_pickle(path))
+    checkpoint = read_pickle(path)
+    checkpoint["model_config_str"] += (
+        f"\nDycoreWithPhysicsCorrector.checkpoint_explicit_terms = {rematerialize}"
+    )
+    return neuralgcm.PressureLevelModel.from_checkpoint(checkpoint)
 
 
 def parameter_shapes(checkpoint: dict[str, Any], data: xr.Dataset) -> Any:
@@ -52,17 +60,35 @@ def same_noise() -> contextlib.AbstractContextManager[Any]:
 
 def forecaster(
     model: Any, data: xr.Dataset, steps: int, hours: int, **options: Any
+) -> Callable[[], Fields]:
+    """Gives each variable on (lead, level, latitude, longitude)."""
+    compiled = jax.jit(functools.partial(_rollout, steps, hours), **options)
+    return functools.partial(compiled, model, *_start(model, data))
+
+
+def differentiator(
+    model: Any,
+    data: xr.Dataset,
+    hours: int,
+    loss: Callable[[Fields], Any],
+    **options: Any,
 ) -> Any:
-    """A function that gives each variable on (lead, level, longitude, latitude)."""
+    """The program and the arguments for the loss at one lead, and its gradient."""
+    function = jax.value_and_grad(lambda *x: loss(_rollout(1, hours, *x)))
+    arguments = jax.device_put((model, *_start(model, data)))
+    return jax.jit(function, **options).lower(*arguments).compile(), arguments
+
+
+def _start(model: Any, data: xr.Dataset) -> tuple[Any, Any, Any]:
     data = data.transpose("time", ..., "longitude", "latitude")
     inputs, now = model.data_from_xarray(data.isel(time=0))
-    forcings = model.forcings_from_xarray(data.head(time=1))
+    return inputs, now, model.forcings_from_xarray(data.head(time=1))
+
+
+def _rollout(
+    steps: int, hours: int, model: Any, inputs: Any, now: Any, forcings: Any
+) -> Fields:
+    state = model.encode(inputs, now, jax.random.PRNGKey(0))
     interval = np.timedelta64(hours, "h")
-
-    def run(model: Any, inputs: Any, now: Any, forcings: Any) -> Any:
-        state = model.encode(inputs, now, jax.random.PRNGKey(0))
-        _, fields = model.unroll(state, forcings, steps=steps, timedelta=interval)
-        return {name: fields[name] for name in model.input_variables}
-
-    compiled = jax.jit(run, **options)
-    return lambda: compiled(model, inputs, now, forcings)
+    _, fields = model.unroll(state, forcings, steps=steps, timedelta=interval)
+    return {name: fields[name].swapaxes(-1, -2) for name in model.input_variables}

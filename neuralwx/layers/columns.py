@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from neuralwx.layers.cpu import by_meridian
 from neuralwx.layers.linear import initial_kernel, precision_for
 
 
@@ -84,9 +85,13 @@ class VerticalConvolution(nnx.Module):
     def __call__(
         self, x: Float[Array, "input level longitude latitude"]
     ) -> Float[Array, "output level longitude latitude"]:
+        return by_meridian(self._convolve, x)
+
+    def _convolve(self, x: Array) -> Array:
+        # Not `lax.conv`, whose gradient on a CPU is far slower in a loop.
         levels, margin = x.shape[1], self.SPAN // 2
         for index, layer in enumerate(self.layers):
             x = jax.nn.gelu(x) if index else x
-            x = jnp.pad(x, [(0, 0), (margin, margin), (0, 0), (0, 0)])
+            x = jnp.pad(x, [(0, 0), (margin, margin), *[(0, 0)] * (x.ndim - 2)])
             x = layer(jnp.concatenate([x[:, k : k + levels] for k in range(self.SPAN)]))
         return x

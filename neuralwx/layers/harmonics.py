@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from neuralwx.errors import UserError
 from neuralwx.geometry.grids import Grid
+from neuralwx.layers.cpu import stored
 from neuralwx.parallel.mesh import constrain
 
 Sphere: TypeAlias = spherical_harmonic.Grid
@@ -52,7 +53,7 @@ def _synthesize(harmonics: _Harmonics, x: Array) -> Array:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _analyze(harmonics: _Harmonics, x: Array) -> Array:
     fourier, legendre = _tables(harmonics, x.dtype, True)
-    x = _product("mi,i...->m...", fourier, jnp.moveaxis(x, -2, 0))
+    x = _product("mi,i...->m...", fourier, stored(jnp.moveaxis(x, -2, 0)))
     x = _product("ms...j,mjl->ms...l", x.reshape(-1, 2, *x.shape[1:]), legendre)
     return jnp.moveaxis(x.reshape(-1, *x.shape[2:]), 0, -2)
 
@@ -144,8 +145,5 @@ def exponential_filter(
 
 
 def vorticity_and_divergence(sphere: Sphere, u: Nodal, v: Nodal) -> dict[str, Array]:
-    wind = sphere.to_modal((u / sphere.cos_lat, v / sphere.cos_lat))
-    return {
-        "vorticity": sphere.curl_cos_lat(wind),
-        "divergence": sphere.div_cos_lat(wind),
-    }
+    curl, divergence = spherical_harmonic.uv_nodal_to_vor_div_modal(sphere, u, v)
+    return {"vorticity": curl, "divergence": divergence}

@@ -1,5 +1,8 @@
 """Linear interpolation along columns."""
 
+import functools
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -17,11 +20,17 @@ def interpolate(
     It is a sum of one clipped ramp for each interval: a search and a gather would be
     slow, and so would the scatter of their gradient.
     """
-    lower, upper = np.zeros((2, len(levels) - 1, *[1] * (levels.ndim - 1)))
-    upper += 1
+    targets, levels, values = map(jnp.asarray, (targets, levels, values))
+    lower, upper = np.zeros(len(levels) - 1), np.ones(len(levels) - 1)
     if extrapolate:
         lower[0], upper[-1] = -np.inf, np.inf
-    ramps = (targets[:, None] - levels[:-1]) / (levels[1:] - levels[:-1])
-    return values[0] + (jnp.clip(ramps, lower, upper) * (values[1:] - values[:-1])).sum(
-        axis=1
-    )
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def add_ramp(total: Array, interval: tuple[Array, ...]) -> tuple[Array, None]:
+        start, length, rise, *limits = interval
+        return total + rise * jnp.clip((targets - start) / length, *limits), None
+
+    lengths, rises = jnp.diff(levels, axis=0), jnp.diff(values, axis=0)
+    first = values[0] + jnp.zeros_like(targets - levels[0])
+    limits = (x.astype(first.dtype) for x in (lower, upper))
+    return jax.lax.scan(add_ramp, first, (levels[:-1], lengths, rises, *limits))[0]

@@ -13,9 +13,10 @@ from neuralwx.layers.random_fields import RandomFields
 from neuralwx.models.neuralgcm.networks import soft_clip
 
 
-def test_vertical_convolution_equals_laxs():
+@pytest.mark.parametrize("latitudes", [1, 2500], ids=["whole", "by_meridian"])
+def test_vertical_convolution_equals_laxs(latitudes):
     network = VerticalConvolution(3, 4, 2, rngs=nnx.Rngs(0))
-    x = jax.random.normal(jax.random.key(0), (3, 7, 5, 1))
+    x = jax.random.normal(jax.random.key(0), (3, 7, 5, latitudes))
     plain = x[..., 0].T
     for index, layer in enumerate(network.layers):
         plain = jax.nn.gelu(plain) if index else plain

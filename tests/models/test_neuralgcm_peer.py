@@ -45,7 +45,7 @@ def assert_agree(ours, theirs, data, record_property):
     """In the root mean square, to 1% of the change from the start."""
     assert set(ours) == set(theirs)
     for name, values in theirs.items():
-        expected = np.asarray(values[-1], float).swapaxes(-1, -2)
+        expected = np.asarray(values[-1], float)
         error = np.linalg.norm(ours[name].values[0, -1] - expected)
         share = error / np.linalg.norm(expected - data[name].values[0])
         record_property(name, share)

@@ -1,5 +1,6 @@
 """dinosaur's primitive equations, driven by tendencies that are held constant."""
 
+import functools
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ from dinosaur import coordinate_systems, primitive_equations, time_integration
 from flax import nnx
 from jaxtyping import Array
 
+from neuralwx.layers.cpu import stored
 from neuralwx.layers.harmonics import (
     Sphere,
     by_layer,
@@ -20,6 +22,8 @@ from neuralwx.models.neuralgcm import units
 from neuralwx.models.neuralgcm.networks import Orography
 from neuralwx.models.neuralgcm.options import CLOUDS, HUMIDITY, LOG_PRESSURE
 from neuralwx.models.neuralgcm.planet import Fields, Planet
+
+_stored = functools.partial(jax.tree.map, stored)
 
 
 class Dynamics(nnx.Module):
@@ -39,10 +43,12 @@ class Dynamics(nnx.Module):
             | {LOG_PRESSURE: jnp.zeros_like(state[LOG_PRESSURE])}
         )
         core = self._equations()
+        # Values on the grid are quicker to compute again than to keep for the gradient.
+        explicit_terms = jax.checkpoint(lambda x: core.explicit_terms(x))
         equations = time_integration.ImplicitExplicitODE.from_functions(
-            lambda x: core.explicit_terms(x) + forcing,
+            lambda x: _stored(explicit_terms(x) + forcing),
             core.implicit_terms,
-            core.implicit_inverse,
+            lambda x, length: _stored(core.implicit_inverse(_stored(x), length)),
         )
         length = 60 * self.minutes / options.dynamics_steps / units.TIME
         integrate = time_integration.imex_rk_sil3(equations, length)
@@ -56,8 +62,6 @@ class Dynamics(nnx.Module):
         def step(x: Any, _: None) -> tuple[Any, None]:
             return jax.tree.map(lambda y: by_layer(y * damping), integrate(x)), None
 
-        if options.rematerialize:
-            step = jax.checkpoint(step, prevent_cse=False)
         last, _ = jax.lax.scan(step, self._pack(state), length=options.dynamics_steps)
         fields = vars(last) | last.tracers
         return {name: by_layer(resize(fields[name], planet.sphere)) for name in state}
@@ -69,6 +73,7 @@ class Dynamics(nnx.Module):
             self.orography(),
             coordinate_systems.CoordinateSystem(self.sphere, self.planet.sigma),
             units.SPECS,
+            implicit_inverse_method="stacked",
             humidity_key=HUMIDITY if tracers else None,
             cloud_keys=tuple(name for name in tracers if name in CLOUDS) or None,
         )

@@ -4,6 +4,7 @@ A task's constants hold the statistics. `TABLE/feature` is a shift and a scale, 
 `TABLE_output/field` a scale, each for all levels or for every one.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from neuralwx.layers.columns import ResidualNetwork
+from neuralwx.layers.cpu import by_point
 from neuralwx.layers.harmonics import Sphere, by_column, resize
 from neuralwx.layers.linear import widen
 from neuralwx.layers.message_passing import Constant
@@ -104,17 +106,18 @@ class FieldNetwork(nnx.Module):
         x = self.packing(own | features.sunlight(self.planet, now) | dict(inputs))
         if self.role == "physics":
             x = soft_clip(x)
-        y = by_column(widen(self.network(x.astype(self.dtype))) * self.scale[...])
+        y = by_point(self.network, x.astype(self.dtype))
+        y = by_column(widen(y) * self.scale[...])
         return features.unstack(y, dict(self.outputs))
 
 
 def soft_clip(x: Array, limit: float = 16.0) -> Array:
-    """limit − softplus(2·limit − softplus(x + limit)), with one softplus for both ends.
+    """limit − softplus(2·limit − softplus(x + limit)), with one logarithm for both ends.
 
     The two differ by about exp(−limit).
     """
     sign = jnp.where(x < 0, -1, 1)
-    return sign * (limit - jax.nn.softplus(limit - sign * x))
+    return -sign * jnp.log(jnp.exp(-sign * x) + math.exp(-limit))
 
 
 class Orography(nnx.Module):

@@ -35,7 +35,7 @@ class NeuralGCMOptions:
       decoder_derivatives: whether it reads their derivatives too.
       encoder_filters: (field, attenuation, order, cutoff) for the encoded state.
       fix_mean_pressure: hold the global mean surface pressure at its first value.
-      rematerialize: keep only the states between steps for the gradient.
+      rematerialize: keep only the states between physics steps for the gradient.
 
     The rest depart from the paper, and help a small model to learn sooner:
       normalize_by_level: measure each level's own mean and spread for every feature.
