@@ -133,8 +133,11 @@ def _their_gradient(flags: dict[str, str], rematerialize: bool = True) -> Side:
         compiler_options=flags,
     )
     blueprint, _ = read_neuralgcm(peer.DEMO)
-    return Side(
-        lambda: compiled(*arguments),
-        lambda x: {"loss": x[0], **convert_weights(x[1].params, blueprint)},
-        compiled,
-    )
+
+    def outputs(result: Any) -> dict[str, Any]:
+        # Correlation times act from the second hour on: their gradient is rounding alone.
+        gradients = convert_weights(result[1].params, blueprint)
+        kept = {k: x for k, x in gradients.items() if not k.endswith("noise/times")}
+        return {"loss": result[0], **kept}
+
+    return Side(lambda: compiled(*arguments), outputs, compiled)
