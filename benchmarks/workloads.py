@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 
 from neuralwx.configuration import from_config, load_config
 from neuralwx.data.channels import Channel, ordered
+from neuralwx.data.forcings import YEAR_PROGRESS
 from neuralwx.data.names import QUANTITIES
 from neuralwx.data.task import Moments, Task
 from neuralwx.data.times import parse_duration
@@ -25,6 +26,8 @@ class Workload:
     sizes: dict[str, Any] = dataclasses.field(default_factory=dict)
     batch_size: int = 1
     precision: str = "float32"
+    steps: int = 1
+    rematerialize: tuple[str, ...] = ()
 
     @property
     def config(self) -> ConfigDict:
@@ -73,14 +76,21 @@ class Workload:
     def batch(self) -> Window:
         task, rng = self.task(), np.random.default_rng(1)
         channels, forcings = len(task.channels), len(task.forcings)
-        return Window(
+        batch = Window(
             *(
                 rng.standard_normal(
                     (self.batch_size, *sizes, *task.grid.shape), np.float32
                 )
-                for sizes in ((2, channels), (1, channels), (3, forcings))
+                for sizes in (
+                    (2, channels),
+                    (self.steps, channels),
+                    (2 + self.steps, forcings),
+                )
             )
         )
+        yearly = np.isin(task.forcings, YEAR_PROGRESS)  # The same everywhere.
+        batch.forcings[:, :, yearly] = batch.forcings[:, :, yearly, :1, :1]
+        return batch
 
     def noise(self) -> np.ndarray:
         """One fixed draw, which both sides of a comparison use for every draw."""
@@ -95,8 +105,12 @@ S = Workload(
     {"mesh_refinements": 3, "width": 128, "layers": 8, "decoder_edge_scale": 0.0},
     batch_size=4,
 )
+M = dataclasses.replace(
+    S.resized(mesh_refinements=4, width=256, layers=16), grid="240x121", batch_size=1
+)
 G = Workload(
     "gencast:1deg", "64x32", {"mesh_refinements": 5, "width": 128, "layers": 4}
 )
+F = Workload("fgn:mini", G.grid, G.sizes)
 # The noise level at which GenCast's training is compared.
 TRAINING_LEVEL = 1.5

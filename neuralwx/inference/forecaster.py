@@ -15,8 +15,8 @@ import numpy as np
 import xarray as xr
 
 from neuralwx.data.channels import Channel, by_variable
-from neuralwx.data.frames import adopt_grid
 from neuralwx.data.opening import Paths, open_dataset, open_global
+from neuralwx.data.static import adopt_grid
 from neuralwx.data.times import format_duration
 from neuralwx.data.writers.blank import blank_forecast
 from neuralwx.errors import UserError
@@ -134,8 +134,10 @@ class Forecaster:
         """
         if not 0 <= seed < 2**32:
             raise UserError(f"seed is {seed}. Give one from 0 to {2**32 - 1}.")
-        if members is not None and members < 1:
-            raise UserError("members must be at least 1.")
+        if members is not None and not (
+            np.issubdtype(type(members), np.integer) and members > 0
+        ):
+            raise UserError("members must be at least 1, and a whole number.")
         data = open_global(data)
         self._adapt(data)
         variant = surface_pressure, fix_mean_pressure
@@ -196,7 +198,9 @@ class Forecaster:
             model = with_weights(self._models[variant], self.weights)
             if x * y > 1:
                 model.split(x, y)
-            self._steppers[layout] = Stepper(model, devices, x, y)
+            self._steppers[layout] = Stepper(
+                model, devices, x, y, self.blueprint.precision
+            )
         return self._steppers[layout]
 
     def _attributes(self, seed: int) -> dict[str, Any]:
