@@ -15,7 +15,7 @@ from neuralwx.command import define_job_flags, run_command
 FLAGS = flags.FlagValues()
 _MODEL = flags.DEFINE_string(
     "model",
-    None,
+    "",
     "A run's folder, a published weight file, or a name such as gencast-mini.",
     flag_values=FLAGS,
 )
@@ -36,7 +36,7 @@ _PRECISION = flags.DEFINE_string(
     "precision", None, "float32 or bfloat16; as trained if unset.", flag_values=FLAGS
 )
 _DATA = flags.DEFINE_string(
-    "data", None, "Paths, globs or URLs, with commas between.", flag_values=FLAGS
+    "data", "", "Paths, globs or URLs, with commas between.", flag_values=FLAGS
 )
 _RENAME = flags.DEFINE_string(
     "rename", "", "For the data: old=new,old2=new2.", flag_values=FLAGS
@@ -48,7 +48,7 @@ _START = flags.DEFINE_string(
     flag_values=FLAGS,
 )
 _LEAD = flags.DEFINE_string(
-    "lead", None, "How far to forecast, such as 5d or 36h.", flag_values=FLAGS
+    "lead", "", "How far to forecast, such as 5d or 36h.", flag_values=FLAGS
 )
 _MEMBERS = flags.DEFINE_integer(
     "members", None, "The ensemble size, for a stochastic model.", flag_values=FLAGS
@@ -70,7 +70,7 @@ flags.DEFINE_bool(
     "fix_mean_pressure", False, "Hold NeuralGCM's global mean pressure fixed.", FLAGS
 )
 _OUT = flags.DEFINE_string(
-    "out", None, "The .zarr store, .nc file or .grib2 file to write.", flag_values=FLAGS
+    "out", "", "The .zarr store, .nc file or .grib2 file to write.", flag_values=FLAGS
 )
 _OVERWRITE = flags.DEFINE_bool(
     "overwrite",

@@ -13,7 +13,7 @@ from neuralwx.command import define_job_flags, run_command
 FLAGS = flags.FlagValues()
 _CONFIG = flags.DEFINE_string(
     "config",
-    None,
+    "",
     "A preset or a Python file, which is run; a size follows a colon.",
     flag_values=FLAGS,
 )

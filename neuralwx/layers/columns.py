@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from neuralwx.layers.cpu import by_meridian
+from neuralwx.layers.cpu_schedules import by_meridian
 from neuralwx.layers.linear import initial_kernel, precision_for
 
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from neuralwx.errors import UserError
 from neuralwx.geometry.grids import Grid
-from neuralwx.layers.cpu import stored
+from neuralwx.layers.cpu_schedules import stored
 from neuralwx.parallel.mesh import constrain
 
 Sphere: TypeAlias = spherical_harmonic.Grid

@@ -136,7 +136,8 @@ def _backward(activation: Activation, kept: Any, cotangent: Array) -> tuple[Any,
     cotangent, standardized = widen(cotangent), (widen(last) + biases[-1]) * gain
     along = _sum_rows(cotangent * standardized * scale) / len(scale)
     change = ((cotangent * scale - standardized * along) * gain).astype(last.dtype)
-    of_kernels, of_biases = [], [_sum_columns(change)]
+    of_kernels: Arrays = []
+    of_biases = [_sum_columns(change)]
     for x, kernel, bias in reversed(list(zip(products, kernels, biases, strict=False))):
         hidden, through_activation = jax.vjp(activation, widen(x) + bias)
         change, of_kernel = jax.vjp(matmul, hidden.astype(x.dtype), kernel)[1](change)

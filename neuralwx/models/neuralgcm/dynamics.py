@@ -10,7 +10,7 @@ from dinosaur import coordinate_systems, primitive_equations, time_integration
 from flax import nnx
 from jaxtyping import Array
 
-from neuralwx.layers.cpu import stored
+from neuralwx.layers.cpu_schedules import stored
 from neuralwx.layers.harmonics import (
     Sphere,
     by_layer,

@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from neuralwx.layers.columns import ResidualNetwork
-from neuralwx.layers.cpu import by_point
+from neuralwx.layers.cpu_schedules import by_point
 from neuralwx.layers.harmonics import Sphere, by_column, resize
 from neuralwx.layers.linear import widen
 from neuralwx.layers.message_passing import Constant
