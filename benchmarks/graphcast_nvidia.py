@@ -59,11 +59,11 @@ def side(work: str, workload: Workload, weights: Any, compiled: bool) -> Side:
         return total
 
     @torch.no_grad()
-    def forecast() -> list[torch.Tensor]:
-        return [forward(inputs)[0] for inputs, _ in examples]
+    def forecast() -> list[np.ndarray]:
+        return [forward(inputs)[0].float().numpy() for inputs, _ in examples]
 
-    def fields(outputs: list[torch.Tensor]) -> dict[str, np.ndarray]:
-        each = (jax.numpy.asarray(x.float().numpy()) for x in outputs)
+    def fields(outputs: list[np.ndarray]) -> dict[str, np.ndarray]:
+        each = map(jax.numpy.asarray, outputs)
         return {
             "fields": np.stack(list(map(normalization.prediction, histories, each)))
         }
