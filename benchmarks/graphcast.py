@@ -17,8 +17,8 @@ from benchmarks.race import Builder, Side, matmul_rate, peer_settings, race, wor
 from benchmarks.workloads import M, S, Workload
 from neuralwx.models.graphcast import GraphCast
 
-# Relative to an array's largest value. The peers' sums are in bfloat16 too.
-_TOLERANCES = {"float32": 1e-3, "bfloat16": 0.3}
+# The peers' sums are in bfloat16 too, which spoils the gradients of a few arrays.
+_AGREEMENT = {"float32": (1e-3, np.max), "bfloat16": (0.1, np.median)}
 
 
 def _both_sizes(work: str, precision: str, rounds: int) -> dict[str, Any]:
@@ -66,7 +66,7 @@ def compare(work: str, workload: Workload, rounds: int) -> dict[str, Any]:
                 graphcast_nvidia.side, work, workload, weights, compiled
             )
     side = functools.partial(getattr(ours, work), workload, weights)
-    result = race(side, peers, rounds, _TOLERANCES[workload.precision])
+    result = race(side, peers, rounds, *_AGREEMENT[workload.precision])
     operations = (3 if work == "train" else 1) * _operations(workload)
     rate = operations / result["seconds"]["ours"]
     return result | {"matmul_share": round(rate / matmul_rate(workload.precision), 2)}

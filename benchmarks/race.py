@@ -37,11 +37,16 @@ _side: Side  # Of this process.
 
 
 def race(
-    ours: Builder, peers: Mapping[str, Builder], rounds: int, tolerance: float
+    ours: Builder,
+    peers: Mapping[str, Builder],
+    rounds: int,
+    tolerance: float,
+    over_arrays: Callable[..., Any] = np.max,
 ) -> dict[str, Any]:
     """`ratio` is the time of the peer's fastest setting over ours; None with no peer.
 
     The peers take their turns one by one, since together they may not fit in memory.
+    An array's difference is relative to its largest value.
     """
     times: dict[str, list[float]] = {"ours": []}
     ratios, differences, memory = {}, [], {}
@@ -50,7 +55,8 @@ def race(
         for name, build in peers.items():
             with new_process() as them:
                 theirs, memory[name] = them.submit(_start, build).result()
-                differences.append(_difference(starting.result()[0], theirs))
+                each = _differences(starting.result()[0], theirs)
+                differences.append(float(over_arrays(each)))
                 if not differences[-1] <= tolerance:
                     raise SystemExit(
                         f"{name} differs by {differences[-1]:.2g}, over {tolerance}."
@@ -64,7 +70,7 @@ def race(
         "ratio": min(ratios.values(), default=None),
         "ratios": ratios,
         "seconds": {name: round(statistics.median(x), 4) for name, x in times.items()},
-        "largest_difference": max(differences, default=None),
+        "difference": max(differences, default=None),
     }
     if known := {name: x for name, x in memory.items() if x}:
         result["temporary_mib"] = {name: round(x / 2**20) for name, x in known.items()}
@@ -140,10 +146,7 @@ def _seconds(call: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def _difference(
+def _differences(
     ours: Mapping[str, np.ndarray], theirs: Mapping[str, np.ndarray]
-) -> float:
-    """The largest over the arrays, each relative to its own largest value."""
-    return float(
-        np.max([np.abs(ours[k] - x).max() / np.abs(x).max() for k, x in theirs.items()])
-    )
+) -> list[float]:
+    return [np.abs(ours[k] - x).max() / np.abs(x).max() for k, x in theirs.items()]
