@@ -7,18 +7,18 @@ from typing import Any
 from benchmarks import ours
 from benchmarks.attention import race_fastest_attention
 from benchmarks.race import new_process, race
-from benchmarks.workloads import F
+from benchmarks.workloads import F, Workload
 
 
-def _compare(work: str, rounds: int) -> dict[str, Any]:
-    side = functools.partial(getattr(ours, work), F)
+def _compare(work: str, workload: Workload, rounds: int) -> dict[str, Any]:
+    side = functools.partial(getattr(ours, work), workload)
     if not importlib.util.find_spec("weathernext"):
         return race(side, {}, rounds, 0)
     with new_process() as process:
-        weights = process.submit(_peer, "weights", F).result()
+        weights = process.submit(_peer, "weights", workload).result()
     return race_fastest_attention(
         functools.partial(side, weights),
-        functools.partial(_peer, "side", work, F),
+        functools.partial(_peer, "side", work, workload),
         rounds,
     )
 
@@ -30,5 +30,6 @@ def _peer(function: str, *arguments: Any) -> Any:
     return getattr(fgn_peer, function)(*arguments)
 
 
-train = functools.partial(_compare, "train")
-forecast = functools.partial(_compare, "forecast")
+# On mesh 5, DeepMind's gradient needs 23 GiB.
+train = functools.partial(_compare, "train", F.resized(mesh_refinements=4))
+forecast = functools.partial(_compare, "forecast", F)

@@ -1,6 +1,7 @@
 """The graphs that join a grid to an icosahedral mesh, and their features."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import scipy  # Its parts are imported on first use, and a cached graph needs none.
@@ -32,13 +33,13 @@ class Nodes:
         x, y, z = mesh.vertices.astype(np.float64).T
         return cls(np.arcsin(z), np.arctan2(y, x))
 
-    @property
+    @functools.cached_property
     def features(self) -> Float[np.ndarray, "node 3"]:
         """(sin latitude, cos longitude, sin longitude)."""
         columns = np.sin(self.latitude), np.cos(self.longitude), np.sin(self.longitude)
         return np.stack(columns, axis=-1)
 
-    @property
+    @functools.cached_property
     def positions(self) -> Float[np.ndarray, "node 3"]:
         z, cos_longitude, sin_longitude = self.features.T
         radius = np.cos(self.latitude)
@@ -96,9 +97,14 @@ def edge_features(
     edges: Int[np.ndarray, "edge 2"], senders: Nodes, receivers: Nodes
 ) -> Float[np.ndarray, "edge 4"]:
     """The chord from receiver to sender: its length, and its up, east and north parts."""
-    sender, receiver = edges.T
-    x, y, z = (senders.positions[sender] - receivers.positions[receiver]).T
-    sin_latitude, cos_longitude, sin_longitude = receivers.features[receiver].T
+    sender, receiver = edges.T.copy()
+    x, y, z = (
+        start[sender] - end[receiver]
+        for start, end in zip(senders.positions.T, receivers.positions.T, strict=True)
+    )
+    sin_latitude, cos_longitude, sin_longitude = (
+        column[receiver] for column in receivers.features.T
+    )
     cos_latitude = np.cos(receivers.latitude)[receiver]
     outward = x * cos_longitude + y * sin_longitude
     east = y * cos_longitude - x * sin_longitude

@@ -56,7 +56,8 @@ def kept(function: Callable[Arguments, Arrays]) -> Callable[Arguments, Arrays]:
 def _arrays(*values: Any) -> Iterator[np.ndarray]:
     for value in values:
         if dataclasses.is_dataclass(value):
-            yield from _arrays(*vars(value).values())
+            fields = dataclasses.fields(value)
+            yield from _arrays(*(getattr(value, x.name) for x in fields))
         else:
             yield np.ascontiguousarray(value)
 

@@ -59,10 +59,15 @@ class Edges(nnx.Module):
         features: Float[np.ndarray, "edge feature"],
         receiver_count: int,
     ):
-        order = np.lexsort(pairs.T)
+        # By receiver and then sender. One key sorts several times faster than two.
+        order = np.argsort(
+            pairs[:, 1].astype(np.int64) << 32 | pairs[:, 0], kind="stable"
+        )
         self.senders: nnx.Variable = Constant(jnp.asarray(pairs[order, 0], jnp.int32))
         self.receivers: nnx.Variable = Constant(jnp.asarray(pairs[order, 1], jnp.int32))
-        self.features: nnx.Variable = Constant(jnp.asarray(features[order]))
+        self.features: nnx.Variable = Constant(
+            jnp.asarray(features.take(order, axis=0))
+        )
         self.receiver_count = receiver_count
         self.sender_halo: Halo | None = nnx.data(None)
         self.receiver_halo: Halo | None = nnx.data(None)
