@@ -25,21 +25,21 @@ _STRETCH, _BARE = 100, 40  # updates
 
 
 def overhead(rounds: int) -> dict[str, Any]:
-    """`graphcast:small` on single steps, saving ten times as often as the preset.
+    """`graphcast:small` on single steps, with two of its intervals between checkpoints.
 
     `overhead` is the loop's: loader, logging, checks and checkpoints. `other_seconds` are
     spent once in a run: opening, statistics, compiling, the evaluation and the report.
     """
     config = load_config("graphcast:small")
     config.data.path = str(cached_simulation())
-    config.update(phases=config.phases[:1], steps=(rounds + 1) * _STRETCH)
-    config.update(checkpoint_every=_STRETCH, eval_every=0, images_every=0)
+    config.update(phases=config.phases[:1], eval_every=0, images_every=0)
+    config.steps = 2 * config.checkpoint_every + _STRETCH
     timer, start = _Timer(), time.perf_counter()
     with around_updates(timer):
         train(config)
     whole = time.perf_counter() - start
     bare, looping = statistics.mean(timer.bare), statistics.mean(timer.looping)
-    updating = (rounds + 1) * (_STRETCH * looping + _BARE * bare)
+    updating = config.steps * looping + len(timer.bare) * _BARE * bare
     return {
         "overhead": round(looping / bare - 1, 3),
         "seconds_per_update": {"run": round(looping, 5), "bare": round(bare, 5)},
@@ -67,7 +67,7 @@ def around_updates(wrapper: Callable[..., Any]) -> Any:
 class _Timer:
     """Times stretches of the run, and stops it after each to call the update bare.
 
-    A stretch ends half-way between checkpoints, when none is being written.
+    No stretch ends just after a checkpoint, while that is being written.
     """
 
     def __init__(self) -> None:
