@@ -79,6 +79,7 @@ def test_gencast_command_forecasts_an_ensemble_with_no_sea_over_land(
     assert (others.std("number") > 0).mean() > 0.99
 
 
+@pytest.mark.slow
 def test_gencast_weights_are_the_start_of_a_fine_tune(case, train, tmp_path):
     data = neuralwx.open_dataset(case / "input.nc").load()
     longer = data.isel(time=np.arange(48) % 2)

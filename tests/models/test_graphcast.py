@@ -71,6 +71,7 @@ def test_paper_presets_have_the_three_phase_schedule():
     assert [x.schedule(500) for x in rest] == pytest.approx([3e-7] * 11)
 
 
+@pytest.mark.slow
 def test_the_papers_preset_trains_on_an_hourly_store_with_smaller_sizes(
     train, tmp_path
 ):
@@ -120,6 +121,7 @@ def test_messages_pass_on_every_mesh_or_on_the_finest(multimesh, edges):
     assert len(model.processor.edges.senders[...]) == edges
 
 
+@pytest.mark.slow
 def test_the_transformer_can_be_the_processor(train, waves_path, tmp_path):
     run = train(
         "graphcast:tiny", tmp_path, f"data.path={waves_path}", "model.processor=transformer",

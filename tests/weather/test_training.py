@@ -37,6 +37,7 @@ def test_evaluation_in_training_equals_scoring_a_forecast(tiny_run):
     assert logged == pytest.approx(rmse.values[[0, 3]], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_two_devices_give_the_losses_of_one(train, tiny_run, waves_path, tmp_path):
     run = train("graphcast:tiny", tmp_path, f"data.path={waves_path}", devices=2)
     for one, two in zip(history(tiny_run), history(run), strict=True):
