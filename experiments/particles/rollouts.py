@@ -33,7 +33,9 @@ class Forecaster:
 
     def __init__(self, model: ParticleNetwork, capacity: int = 0):
         self.model, self.capacity = model, capacity
-        self._advance = jit(_advance, static_argnames="capacity")
+        self._advance = jit(
+            _advance, jnp.dtype(model.dtype).name, static_argnames="capacity"
+        )
 
     @classmethod
     def load(cls, run: str | os.PathLike[str], **options: Any) -> "Forecaster":

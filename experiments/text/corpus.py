@@ -94,6 +94,10 @@ def decode(tokens: Tokens) -> str:
 
 def _read(name: str) -> tuple[Tokens, bool]:
     """The tokens, and whether they are those of a text."""
+    if Path(name).is_dir():
+        raise UserError(
+            f"{name} is a folder. Name its files, as in '{Path(name, '*.txt')}'."
+        )
     try:
         path = fsspec.open_local(f"simplecache::{name}") if "://" in name else name
         with open(path, "rb") as file:

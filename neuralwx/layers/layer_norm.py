@@ -13,11 +13,6 @@ FIRST_SPREAD = 1e-8
 Condition = Float[Array, " condition"] | None
 
 
-def standardize(centred: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
-    variance = jnp.mean(centred * centred, axis=-1, keepdims=True)
-    return centred * jax.lax.rsqrt(variance + LAYER_NORM_EPSILON)
-
-
 class LayerNorm(nnx.Module):
     """(x − mean)/std · (scale + s) + offset + o, with [s, o] linear in the condition."""
 
@@ -45,4 +40,6 @@ class LayerNorm(nnx.Module):
     ) -> Float[Array, "*batch width"]:
         scale, offset = self.affine(condition)
         centred = widen(x) - widen(x).mean(axis=-1, keepdims=True)
-        return (standardize(centred) * scale + offset).astype(x.dtype)
+        variance = jnp.mean(centred * centred, axis=-1, keepdims=True)
+        standardized = centred * jax.lax.rsqrt(variance + LAYER_NORM_EPSILON)
+        return (standardized * scale + offset).astype(x.dtype)

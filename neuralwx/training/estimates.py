@@ -63,12 +63,14 @@ def estimate(
 
 
 def _estimate_evaluation(
-    model: nnx.Module, evaluation: Evaluation, mesh: Mesh
+    model: nnx.Module, evaluation: Evaluation, mesh: Mesh, options: TrainingOptions
 ) -> Estimate:
     parts, size = (weights_of(model), Skeleton.of(model)), mesh.shape["batch"]
     batch = Feeder(evaluation.final.held_out, mesh, size).shapes()
     arguments = *shapes_of(parts, shardings_of(parts, mesh)), batch, np.arange(size)
-    return _measured(compile_score(evaluation, mesh, 0).trace(*arguments), batch, mesh)
+    return _measured(
+        compile_score(evaluation, mesh, options).trace(*arguments), batch, mesh
+    )
 
 
 def _measured(traced: Any, batch: Any, mesh: Mesh) -> Estimate:
@@ -121,7 +123,7 @@ def estimates_table(
         first = [f"{count:,}" for count in (index, stage.steps, *counts)]
         yield costs(first, estimate(model, stage, mesh, options))
     if evaluation:
-        cost = _estimate_evaluation(model, evaluation, mesh)
+        cost = _estimate_evaluation(model, evaluation, mesh, options)
         state = state_shapes(model, stages[-1], mesh, options.shard_optimizer)
         held = cost.held_bytes + bytes_on_a_device((state.ema, state.optimizer))
         yield costs(

@@ -14,22 +14,26 @@ from neuralwx.parallel.compilation import jit
 from neuralwx.parallel.mesh import map_over, replicated, sharded_on
 from neuralwx.parallel.placement import gathered
 from neuralwx.training.batches import Feeder, without_padding
+from neuralwx.training.options import TrainingOptions
 from neuralwx.training.stages import Evaluation, Source
 from neuralwx.training.state import Skeleton, Weights, fill_cache
 
 
-def compile_score(evaluation: Evaluation, mesh: Mesh, seed: int) -> Any:
+def compile_score(evaluation: Evaluation, mesh: Mesh, options: TrainingOptions) -> Any:
     """(weights, skeleton, one example for each `batch` shard, their indices) → metrics."""
 
     def score(model: Any, batch: PyTree, keys: Array) -> Metrics:
         loss, metrics = evaluation.objective(model, batch, keys)
         return {"loss": Mean(loss, 1.0), **metrics}
 
-    return _compile_for_each(score, evaluation.final.train, mesh, seed)
+    return _compile_for_each(score, evaluation.final.train, mesh, options)
 
 
 def _compile_for_each(
-    function: Callable[..., PyTree], source: Source, mesh: Mesh, seed: int
+    function: Callable[..., PyTree],
+    source: Source,
+    mesh: Mesh,
+    options: TrainingOptions,
 ) -> Any:
     function = without_padding(function, source, mesh)
 
@@ -37,7 +41,7 @@ def _compile_for_each(
         weights: Weights, skeleton: Skeleton, batch: PyTree, indices: Array
     ) -> PyTree:
         def one(example: PyTree, index: Array) -> PyTree:
-            key = jax.random.fold_in(jax.random.key(seed), index)
+            key = jax.random.fold_in(jax.random.key(options.seed), index)
             result = function(model, *jax.tree.map(lambda x: x[None], (example, key)))
             return jax.tree.map(jnp.asarray, result)
 
@@ -46,7 +50,7 @@ def _compile_for_each(
             fill_cache(model)
             return map_over("batch", one)(batch, indices)
 
-    return jit(for_each, out_shardings=replicated(mesh))
+    return jit(for_each, options.precision, out_shardings=replicated(mesh))
 
 
 class Evaluator:
@@ -61,14 +65,14 @@ class Evaluator:
         evaluation: Evaluation,
         skeleton: Skeleton,
         mesh: Mesh,
-        seed: int,
+        options: TrainingOptions,
         pause: Callable[[], None],
     ):
-        self._score = compile_score(evaluation, mesh, seed)
+        self._score = compile_score(evaluation, mesh, options)
         self._shown = evaluation.periodic.held_out
         if illustrator := evaluation.illustrator:
             self._sample = _compile_for_each(
-                illustrator.sample, self._shown, mesh, seed
+                illustrator.sample, self._shown, mesh, options
             )
         self._skeleton, self._mesh, self._pause = skeleton, mesh, pause
 

@@ -111,7 +111,7 @@ class _Trainer:
         self.skeleton = place(skeleton, shardings_of(skeleton, mesh))
         if evaluation:
             self.evaluate = Evaluator(
-                evaluation, self.skeleton, mesh, options.seed, self.stop_if_asked
+                evaluation, self.skeleton, mesh, options, self.stop_if_asked
             )
         self.must_stop = stack.enter_context(catching_sigterm())
         self.keeper = Keeper(folder, options)

@@ -90,7 +90,7 @@ def compile_gradients(
         learned = {name: state.weights[name] for name in trainable}
         return _gradients(stage, mesh, options, learned, state.weights, *arguments)[1]
 
-    return jit(gradients, out_shardings=replicated(mesh))
+    return jit(gradients, options.precision, out_shardings=replicated(mesh))
 
 
 def _gradients(

@@ -7,6 +7,7 @@ import numpy as np
 import scipy.sparse
 from jaxtyping import Bool, Float, Int
 
+from neuralwx.data.names import listed
 from neuralwx.errors import UserError
 from neuralwx.geometry.grids import COORDINATE_TOLERANCE, Grid, latitude_weights
 
@@ -107,7 +108,7 @@ def _boxes(choice: Choice) -> dict[str, list[Box]]:
         if "global" in own:
             raise UserError("The region global is the globe. Give another name.")
         return boxes | own
-    for name in choice.split(",") if isinstance(choice, str) else choice:
+    for name in listed(choice, "regions"):
         if name not in REGIONS:
             raise UserError(f"There is no region {name!r}. Give {', '.join(REGIONS)}.")
         boxes[name] = REGIONS[name]

@@ -447,9 +447,10 @@ def test_paths_that_name_no_data_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize("format", ["NETCDF3_64BIT", "NETCDF4"])
-def test_a_broken_download_is_refused(clean, tmp_path, format):
+@pytest.mark.parametrize("end", [2000, 10_000, -4])
+def test_a_broken_download_is_refused(clean, tmp_path, format, end):
     path = write(clean, tmp_path / "cut.nc", format=format)
-    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    path.write_bytes(path.read_bytes()[:end])
     with pytest.raises(UserError, match=r"cut\.nc"):
         open_dataset(path)
 

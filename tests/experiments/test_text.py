@@ -259,7 +259,7 @@ BAD_FILES = {
     "table.npy": (lambda path: np.save(path, IDS.reshape(10, -1)), "one axis"),
     "negative.npy": (lambda path: np.save(path, IDS - 100), "from -100"),
     "huge.npy": (lambda path: np.save(path, IDS << 40), "must be from 0"),
-    "folder": (lambda path: path.mkdir(), "Is a directory"),
+    "folder": (lambda path: path.mkdir(), "is a folder"),
     "absent.txt": (lambda path: None, "does not exist"),
 }
 

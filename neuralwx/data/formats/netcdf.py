@@ -4,6 +4,7 @@ import functools
 import os
 import re
 
+import netCDF4
 import numpy as np
 import xarray as xr
 
@@ -23,11 +24,7 @@ def open_netcdf(path: str, source: str, classic: bool) -> Contents:
         decode_timedelta=False,
         create_default_indexes=False,
     )
-    # The NetCDF library reads the lost end of a classic file as zeros.
-    if classic and os.path.getsize(path) < sum(
-        variable.size * np.dtype(variable.encoding["dtype"]).itemsize
-        for variable in dataset.variables.values()
-    ):
+    if classic and _is_cut_short(path, dataset):
         raise UserError(f"{source} is cut short; download or write it again.")
     contents = Contents(source, [])
     fields = {}
@@ -42,6 +39,22 @@ def open_netcdf(path: str, source: str, classic: bool) -> Contents:
             fields[name].encoding = field.encoding
     contents.parts = _by_level(dataset.assign(fields) if fields else dataset)
     return contents
+
+
+def _is_cut_short(path: str, dataset: xr.Dataset) -> bool:
+    """The NetCDF library reads a classic file's lost end as zeros, but not from memory."""
+    try:
+        with netCDF4.Dataset("mapped", memory=np.memmap(path, mode="r")) as file:
+            for variable in file.variables.values():
+                variable[(slice(-1, None),) * variable.ndim]
+    except PermissionError:  # Only a few kB follow the header, and opening reads on.
+        return os.path.getsize(path) < sum(
+            variable.size * np.dtype(variable.encoding["dtype"]).itemsize
+            for variable in dataset.variables.values()
+        )
+    except RuntimeError:
+        return True
+    return False
 
 
 def _masked(fill: np.floating, values: np.ndarray) -> np.ndarray:
