@@ -47,7 +47,9 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("name", choices=BENCHMARKS)
     parser.add_argument("--json", action="store_true", help="print one line")
-    parser.add_argument("--rounds", type=int, default=15, help="calls of each side")
+    parser.add_argument(
+        "--rounds", type=int, default=15, help="calls of each side, in a race"
+    )
     parser.add_argument("--data", help="PATHS of real data, for time-to-loss")
     arguments = parser.parse_args()
     if arguments.data and arguments.name != "time-to-loss":

@@ -13,7 +13,15 @@ import jax
 import numpy as np
 
 from benchmarks import ours
-from benchmarks.race import Builder, Side, matmul_rate, peer_settings, race, worst_of
+from benchmarks.race import (
+    Builder,
+    Side,
+    matmul_rate,
+    peer_settings,
+    race,
+    temporary_mib,
+    worst_of,
+)
 from benchmarks.workloads import M, S, Workload
 from neuralwx.models.graphcast import GraphCast
 
@@ -39,11 +47,20 @@ forecast_bfloat16 = functools.partial(_both_sizes, "forecast", "bfloat16")
 
 
 def rollout(rounds: int) -> dict[str, Any]:
-    """Of 12 steps and one example, rematerialised as the 0.25° preset is."""
-    case = dataclasses.replace(S, batch_size=1, steps=12, rematerialize=GraphCast.parts)
+    """Of 12 steps and one example, rematerialised as the 0.25° preset is.
+
+    S's whole batch is then compiled, on the peer's leanest setting.
+    """
+    whole = dataclasses.replace(S, steps=12, rematerialize=GraphCast.parts)
+    case = dataclasses.replace(whole, batch_size=1)
     weights, peers = _deepmind("train", case)
     side = functools.partial(ours.train, case, weights)
-    return race(side, peers, math.ceil(rounds / 3), 1e-2)
+    result = race(side, peers, math.ceil(rounds / 9), 1e-2)
+    memory = {"ours": temporary_mib(functools.partial(ours.train, whole))}
+    if peers:
+        leanest = min(peers, key=result["temporary_mib"].get)
+        memory[leanest] = temporary_mib(_deepmind("train", whole)[1][leanest])
+    return result | {"whole_batch_temporary_mib": memory}
 
 
 def graphs(rounds: int) -> dict[str, Any]:

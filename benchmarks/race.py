@@ -46,9 +46,10 @@ def race(
     """`ratio` is the time of the peer's fastest setting over ours; None with no peer.
 
     The peers take their turns one by one, since together they may not fit in memory.
-    An array's difference is relative to its largest value.
+    Our seconds are those beside the fastest. An array's difference is relative to its largest value.
     """
-    times: dict[str, list[float]] = {"ours": []}
+    own: dict[str, list[float]] = {}
+    times: dict[str, list[float]] = {}
     ratios, differences, memory = {}, [], {}
     with new_process() as us:
         starting = us.submit(_start, ours)
@@ -61,11 +62,12 @@ def race(
                     raise SystemExit(
                         f"{name} differs by {differences[-1]:.2g}, over {tolerance}."
                     )
-                own, times[name] = _in_turn(rounds, us, them)
-            times["ours"] += own
-            ratios[name] = round(statistics.median(np.divide(times[name], own)), 2)
+                own[name], times[name] = _in_turn(rounds, us, them)
+            each = np.divide(times[name], own[name]).tolist()
+            ratios[name] = round(statistics.median(each), 2)
         memory["ours"] = starting.result()[1]
-        times["ours"] = times["ours"] or _in_turn(rounds, us)[0]
+        fastest = min(ratios, key=ratios.__getitem__, default=None)
+        times["ours"] = own[fastest] if fastest else _in_turn(rounds, us)[0]
     result = {
         "ratio": min(ratios.values(), default=None),
         "ratios": ratios,
@@ -98,11 +100,17 @@ def trial(build: Builder) -> Trial:
         return Trial(round(times[-1], 4) if fits else None, round(memory / 2**20))
 
 
+def temporary_mib(build: Builder) -> int:
+    """Of a program that is compiled and not run."""
+    with new_process() as worker:
+        return round(worker.submit(_build, build).result() / 2**20)
+
+
 def new_process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def peer_settings(name: str, precision: str = "float32") -> dict[str, dict[str, str]]:
+def peer_settings(name: str, precision: str = "float32") -> dict[str, dict[str, Any]]:
     """Compiler options to offer a JAX peer: none, each of ours, and all of them."""
     ours = compiler_options(precision)
     each = {f"{name}_with_{flag}": {flag: x} for flag, x in ours.items()}

@@ -14,6 +14,8 @@ ROOT = Path(__file__).parent.parent
 if not os.environ.get("NEURALWX_TEST_ACCELERATOR"):
     os.environ["JAX_PLATFORMS"] = "cpu"
     jax.config.update("jax_platforms", "cpu")
+    # The tests mostly compile, and this level does so in two thirds of the time.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
 jax.config.update("jax_num_cpu_devices", 8)
 
 jaxtyping.install_import_hook(
@@ -25,7 +27,10 @@ jaxtyping.install_import_hook(
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """Keeps simulations and compiled programs out of the user's own cache."""
-    folder = tmp_path_factory.mktemp("cache")
+    folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:  # The workers share one.
+        folder = folder.parent
+    folder /= "cache"
     os.environ["NEURALWX_CACHE"] = str(folder)
     jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

@@ -18,6 +18,8 @@ def compiler_options(precision: str = "float32") -> dict[str, Any]:
         "xla_cpu_experimental_ynn_fusion_type": library,
         # Without its barriers, rematerialised work is merged back and saves no memory.
         "xla_disable_hlo_passes": "cse_barrier_expander",
+        # XLA keeps to 256 bits even where the processor has more.
+        "xla_cpu_prefer_vector_width": 512,
     }
 
 
