@@ -11,7 +11,6 @@ from pathlib import Path
 from absl import flags
 
 from neuralwx.command import run_command
-from neuralwx.errors import UserError
 
 FLAGS = flags.FlagValues()
 flags.DEFINE_multi_string(
@@ -56,11 +55,6 @@ flags.DEFINE_bool(
 
 
 def main() -> None:
-    try:
-        levels = [float(level) for level in FLAGS.levels]
-    except ValueError:
-        raise UserError("--levels takes pressures in hPa, such as 500,850.") from None
-
     from neuralwx.data.names import parse_rename
     from neuralwx.verification.evaluation import evaluate, name_forecasts
     from neuralwx.verification.tables import summary
@@ -76,7 +70,7 @@ def main() -> None:
         regions=FLAGS.regions or None,
         thresholds=parse_thresholds(FLAGS.thresholds),
         variables=FLAGS.variables or None,
-        levels=levels or None,
+        levels=FLAGS.levels or None,
         rename=parse_rename(FLAGS.rename),
         start=FLAGS.start,
     )

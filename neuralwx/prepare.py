@@ -36,12 +36,6 @@ def main(*paths: str) -> None:
         raise UserError(
             "Say where to write, as in --out=era5.zarr, or pass --describe."
         )
-    try:
-        levels = [float(level) for level in FLAGS.levels]
-    except ValueError:
-        raise UserError(
-            f"--levels is {','.join(FLAGS.levels)}. Give hPa, such as 500,850."
-        ) from None
 
     from neuralwx.data.names import parse_rename
     from neuralwx.preparation.building import prepare_dataset, survey
@@ -51,7 +45,7 @@ def main(*paths: str) -> None:
     choices = {
         "grid": FLAGS.grid,
         "variables": FLAGS.variables,
-        "levels": levels,
+        "levels": FLAGS.levels,
         "period": FLAGS.period,
         "step": FLAGS.step,
         "member": FLAGS.member,

@@ -155,10 +155,21 @@ def listed(value: Any, option: str) -> list[str]:
     raise UserError(f"{option} is empty. Leave it out to keep them all.")
 
 
+def listed_levels(value: Any) -> list[float]:
+    items = listed(value, "levels")
+    try:
+        return [float(item) for item in items]
+    except ValueError:
+        raise UserError(
+            f"levels is {','.join(items)}. Give hPa, such as 500,850."
+        ) from None
+
+
 def long_name(name: str, known: Collection[Any]) -> str:
     """What a user means by `name`, such as `msl`, where the variables are `known`."""
-    quantity = None if name in known else identify(name)
-    return quantity.name if quantity else name
+    readings = (identify(name, ON_LEVELS), identify(name))
+    meanings = [quantity.name for quantity in readings if quantity] or [name]
+    return next((x for x in (name, *meanings) if x in known), meanings[0])
 
 
 def identify(name: str, place: str = "") -> Quantity | None:

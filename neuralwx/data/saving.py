@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +39,12 @@ def check_output(
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def check_not_an_input(path: str | os.PathLike, files: Iterable[str]) -> None:
+    target = Path(path).expanduser().resolve()
+    if any(Path(file).is_relative_to(target) for file in files):
+        raise UserError(f"{path} is among the inputs; choose another --out.")
 
 
 def save_dataset(

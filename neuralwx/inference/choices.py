@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from neuralwx.data.channels import Channel
-from neuralwx.data.names import listed, long_name
+from neuralwx.data.names import listed, listed_levels, long_name
 from neuralwx.data.task import Task
 from neuralwx.data.times import count_steps, format_time, parse_duration
 from neuralwx.errors import UserError
@@ -49,12 +49,12 @@ def choose_channels(
     if levels is not None:
         there = {f"{c.level:g}": c.level for c in chosen if c.level is not None}
         wanted: set[float | None] = {None}
-        for level in listed(levels, "levels"):
-            label = f"{pd.to_numeric(level, errors='coerce'):g}"
+        for level in listed_levels(levels):
+            label = f"{level:g}"
             if label not in there:
                 have = f"only {', '.join(there)} hPa" if there else "no levels"
                 raise UserError(
-                    f"levels has {level}, but the chosen variables have {have}."
+                    f"levels has {label}, but the chosen variables have {have}."
                 )
             wanted.add(there[label])
         chosen = [c for c in chosen if c.level in wanted]

@@ -16,6 +16,7 @@ import xarray as xr
 
 from neuralwx.data.channels import Channel, by_variable
 from neuralwx.data.opening import Paths, open_dataset, open_global
+from neuralwx.data.saving import check_not_an_input
 from neuralwx.data.static import adopt_grid
 from neuralwx.data.times import format_duration
 from neuralwx.data.writers.blank import blank_forecast
@@ -138,7 +139,10 @@ class Forecaster:
             np.issubdtype(type(members), np.integer) and members > 0
         ):
             raise UserError("members must be at least 1, and a whole number.")
-        data = open_global(data)
+        given, data = data, open_global(data)
+        if out is not None:
+            opened = given if isinstance(given, xr.Dataset) else data
+            check_not_an_input(out, opened.encoding.get("files", ()))
         self._adapt(data)
         variant = surface_pressure, fix_mean_pressure
         blueprint = self._blueprint(variant)

@@ -84,16 +84,16 @@ class Blueprint:
         model_class: type[Simulator] | None = None,
     ) -> "Blueprint":
         """From what `to_files` gave. Messages name the `run` that stored them."""
-        if _DESCRIPTION in files and len(files) == 1:
+        try:
+            stored = json.loads(files[_DESCRIPTION])
+            task = None if "facts" in stored else Task.from_files(files)
+        except Exception as error:  # Damaged JSON and zip files raise many kinds.
+            raise UserError(f"Cannot read the model in {run}: {error}.") from error
+        if task is None:
             raise UserError(
                 f"{run} is not a weather model. Open an experiment's run with "
                 "neuralwx.training.runs.load_model."
             )
-        try:
-            stored = json.loads(files[_DESCRIPTION])
-            task = Task.from_files(files)
-        except Exception as error:  # Damaged JSON and zip files raise many kinds.
-            raise UserError(f"Cannot read the model in {run}: {error}.") from error
         if stored["built_in"] and stored["class"] in _BUILT_IN:
             name = stored["class"]
             model_class = pkgutil.resolve_name(f"{_BUILT_IN[name]}:{name}")

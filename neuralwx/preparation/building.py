@@ -14,7 +14,7 @@ from neuralwx.data import stores
 from neuralwx.data.moments import pair_starts
 from neuralwx.data.opening import Paths, read
 from neuralwx.data.paths import draft_of, fingerprint
-from neuralwx.data.saving import check_output
+from neuralwx.data.saving import check_not_an_input, check_output
 from neuralwx.data.statistics_files import (
     Manifest,
     block_path,
@@ -61,10 +61,7 @@ def prepare_dataset(
     check_output(out, overwrite)
     chosen = Choices(**choices)
     plan = make_plan(paths, chosen)
-    target = Path(out).expanduser().resolve()
-    for file in plan.files or ():
-        if Path(file).is_relative_to(target):
-            raise UserError(f"{out} is among the inputs; choose another --out.")
+    check_not_an_input(out, plan.files or ())
     blocks = time_blocks(plan.data)
     try:
         with (
@@ -82,7 +79,7 @@ def prepare_dataset(
     except OSError as error:
         raise UserError(
             f"Cannot write {out}: {error.strerror or error}. The same command goes on from "
-            f"what is in {draft_of(target)}; delete that to give up."
+            f"what is in {draft_of(Path(out).expanduser().resolve())}; delete that to give up."
         ) from error
     return census
 

@@ -9,7 +9,7 @@ import xarray as xr
 from neuralwx.data import lazy
 from neuralwx.data.channels import STORED_LEVELS, levels_of, require
 from neuralwx.data.coordinates import require_global
-from neuralwx.data.names import ON_LEVELS, identify
+from neuralwx.data.names import identify, listed_levels, long_name
 from neuralwx.data.opening import Paths, name_of, open_each
 from neuralwx.data.precipitation import hours_of, with_precipitation_totals
 from neuralwx.data.times import (
@@ -107,7 +107,9 @@ def make_plan(paths: Paths, choices: Choices) -> StorePlan:
     if step and (gap := commonest_gap(np.unique(data["time"].values))):
         count_steps(step, gap, "--step")
     data = _choose_variables(data, choices.variables, added, step, notes)
-    data = _choose_levels(data, choices.levels)
+    data = _choose_levels(
+        data, listed_levels(choices.levels) if np.size(choices.levels) else ()
+    )
     repeated = np.array([], "M8[ns]")
     if "time" in data.dims:
         data, repeated = _choose_times(data, choices.period, step)
@@ -167,8 +169,7 @@ def _choose_variables(
     asked = asked.split(",") if isinstance(asked, str) else asked
     names = []
     for name in filter(None, map(str.strip, asked or map(str, data))):
-        if name not in data and (known := identify(name, ON_LEVELS) or identify(name)):
-            name = known.name
+        name = long_name(name, data)
         if (
             step
             and 0 < hours_of(name) < step / HOUR

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from neuralwx.errors import UserError
 from neuralwx.parallel.hosts import check_same, on_leader
-from neuralwx.storage import Location, locate, locked, remove, write_atomically
+from neuralwx.storage import Location, address, locate, locked, remove, write_atomically
 
 Result = TypeVar("Result")
 
@@ -132,8 +132,8 @@ class RunFolder:
                 ):  # Another run came in between.
                     raise BlockingIOError
                 if not self.resuming:
-                    for name in (*outputs, *_CONTENTS):
-                        remove(self.path / name)
+                    for path in self._taken(outputs):
+                        remove(path)
                     self._write_config()
                     (self.path / MODEL).mkdir(exist_ok=True)
                     for name, content in model_files.items():
@@ -163,14 +163,17 @@ class RunFolder:
 
     def _inspect(self, outputs: Sequence[str] = ()) -> bool:
         """Whether there is a run to resume."""
-        if self._overwrite:
-            return False
-        if saved_steps(self.path):
+        if saved_steps(self.path) and not self._overwrite:
             self._check_config()
             return True
-        if any((self.path / name).exists() for name in (*outputs, *_CONTENTS)):
-            self._check_is_empty_run()
+        if taken := self._taken(outputs):
+            self._check_can_replace(taken)
         return False
+
+    def _taken(self, outputs: Sequence[str]) -> list[Location]:
+        """What a new run would delete. An empty folder can stay, and a link to one."""
+        paths = (self.path / name for name in (*outputs, *_CONTENTS))
+        return [x for x in paths if (any(x.iterdir()) if x.is_dir() else x.exists())]
 
     def _check_is_free(self) -> None:
         """So that a second run hears of the first before it reads any data."""
@@ -178,16 +181,29 @@ class RunFolder:
             with locked(self.path / _LOCK):
                 pass
 
-    def _check_is_empty_run(self) -> None:
-        """Only a run that was stopped before its first checkpoint may be replaced."""
+    def _check_can_replace(self, taken: Sequence[Location]) -> None:
+        """Without `overwrite`, only a run that was stopped before its first checkpoint."""
+        is_run = bool(saved_steps(self.path))
         with contextlib.suppress(UserError):
             read_config(self.path)
-            if not (self.path / METRICS).exists():
-                return
-        raise UserError(
-            f"{self.path} holds files that training would replace, and no checkpoint to "
-            "resume from. Use another --workdir, or --overwrite."
-        )
+            is_run = True
+        for path in taken:
+            if path.is_dir() and (path.is_symlink() or not is_run):
+                why = "is a link" if is_run else "is not part of a run"
+                raise UserError(
+                    f"{path} {why}, so training does not replace it. Use another "
+                    "--workdir, or empty it yourself."
+                )
+        source = self.config.get("init_from")
+        if source and address(locate(source)) == address(self.path):
+            raise UserError(
+                f"init_from is {source}, which this run would replace. Use another --workdir."
+            )
+        if not self._overwrite and (not is_run or (self.path / METRICS).exists()):
+            raise UserError(
+                f"{self.path} has {', '.join(x.name for x in taken)}, which training would "
+                "replace, and no checkpoint to resume from. Use another --workdir, or --overwrite."
+            )
 
     def _check_config(self) -> None:
         stored, current = (

@@ -15,7 +15,7 @@ from jaxtyping import Bool
 from neuralwx.data import lazy
 from neuralwx.data.channels import require
 from neuralwx.data.coordinates import require_global
-from neuralwx.data.names import LEAD, listed, long_name
+from neuralwx.data.names import LEAD, listed, listed_levels, long_name
 from neuralwx.data.opening import Paths, name_of, open_each
 from neuralwx.errors import UserError
 from neuralwx.geometry.grids import Grid
@@ -175,9 +175,10 @@ def _chosen(
     levels: Sequence[float] | None,
 ) -> xr.Dataset:
     if levels is not None:
-        wanted = pd.to_numeric(listed(levels, "levels"), errors="coerce")
+        wanted = listed_levels(levels)
         if not np.isin(wanted, _levels(data)).all():
-            raise UserError(f"levels is {levels}, but {title} has {_contents(data)}.")
+            asked = ",".join(f"{level:g}" for level in wanted)
+            raise UserError(f"levels is {asked}, but {title} has {_contents(data)}.")
         data = data.sel(level=np.isin(_levels(data), wanted))
     if variables is not None:
         names = (long_name(x, data) for x in listed(variables, "variables"))

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from neuralwx.data.names import identify
+from neuralwx.data.names import long_name
 from neuralwx.data.precipitation import hours_of
 from neuralwx.errors import UserError
 
@@ -23,8 +23,7 @@ def choose_thresholds(
     if is_ensemble:
         chosen = {x: _USUAL_RAIN if hours_of(x) else _USUAL.get(x, ()) for x in chosen}
     for name, values in (given or {}).items():
-        known = None if name in variables else identify(name)
-        variable = known.name if known else name
+        variable = long_name(name, variables)
         if variable not in variables:
             raise UserError(
                 f"thresholds has {name}, which is not scored. The variables are "

@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from neuralwx.data.channels import Channel, by_variable, ordered
 from neuralwx.data.frames import Frames
+from neuralwx.data.precipitation import with_precipitation_totals
 from neuralwx.data.static import adopt_grid
 from neuralwx.data.statistics import compute_statistics
 from neuralwx.data.task import Task
@@ -113,6 +114,7 @@ class Inheritance:
     ) -> Task:
         """What the model had keeps its statistics and its role. Its static fields stay."""
         variables = options.variables or tuple(by_variable(task.channels))
+        train = Split(with_precipitation_totals(train.data, variables), train.times)
         own_levels = {c.level for c in task.channels if c.level is not None}
         known = set(by_variable(task.channels))
         asked = dataclasses.replace(

@@ -11,7 +11,7 @@ import xarray as xr
 from neuralwx.data.channels import Channel, channels_of
 from neuralwx.data.forcings import COMPUTED, DAY_PROGRESS, RADIATION, YEAR_PROGRESS
 from neuralwx.data.held_suarez import cached_simulation
-from neuralwx.data.names import parse_rename
+from neuralwx.data.names import QUANTITIES, parse_rename
 from neuralwx.data.opening import open_global
 from neuralwx.data.precipitation import with_precipitation_totals
 from neuralwx.data.times import (
@@ -122,7 +122,8 @@ def open_splits(options: DataOptions) -> tuple[Split, Split]:
         if len(later) or (separate and len(others)):
             held_out = later if len(later) else others
         else:
-            held_out = held_out[-max(math.ceil(len(held_out) / 10), 2) :]
+            times = held_out if separate else train
+            held_out = times[-max(math.ceil(len(times) / 10), 2) :]
     train = train[~within(train, (held_out[0], held_out[-1]))]
     if not len(train):
         raise UserError(
@@ -195,6 +196,10 @@ def choose_channels(
     options: DataOptions, data: xr.Dataset
 ) -> tuple[tuple[Channel, ...], ...]:
     """The channels to predict, the prescribed ones and the static ones."""
+    for name in set(options.prescribed) - {*data, *QUANTITIES}:
+        raise UserError(
+            f"data.prescribed has {name}, but the variables are {', '.join(map(str, data))}."
+        )
     names = options.variables or [
         str(name)
         for name, field in data.data_vars.items()

@@ -7,12 +7,19 @@ import xarray as xr
 from data.layouts import MAP, PRESSURE, assert_same, in_units, write
 
 from neuralwx import UserError, open_dataset
-from neuralwx.data.names import QUANTITIES, parse_rename
+from neuralwx.data.names import QUANTITIES, long_name, parse_rename
 
 
 @pytest.fixture
 def flat(clean):
     return clean.temperature.isel(level=0, drop=True)
+
+
+def test_a_short_name_means_the_variable_that_is_there():
+    aloft, surface = "geopotential", "geopotential_at_surface"
+    assert long_name("z", [surface, aloft]) == long_name("z", []) == aloft
+    assert long_name("z", [surface]) == surface
+    assert long_name("z", [aloft, "z"]) == "z"
 
 
 def test_no_name_stands_for_two_variables():

@@ -24,6 +24,13 @@ def model(tiny_run, tmp_path_factory):
     )
 
 
+@pytest.mark.parametrize("given", [str, neuralwx.open_dataset])
+def test_a_forecast_does_not_replace_its_own_data(model, tmp_path, given):
+    DATA.to_netcdf(path := tmp_path / "data.nc")
+    with pytest.raises(UserError, match="among the inputs"):
+        model.forecast(given(path), lead="6h", out=path, overwrite=True)
+
+
 def test_two_frames_are_enough_and_short_forecasts_are_prefixes(model):
     data = DATA.isel(time=[10, 11]).drop_vars("land_sea_mask")
     long = model.forecast(data, lead="10d")
@@ -111,7 +118,8 @@ def test_input_on_another_grid_is_regridded(model):
         (DATA, {"lead": "9000d", "members": 10**6}, "GB.*`out`"),
         (DATA, {"variables": "rain"}, "'rain', but .* only mean_sea"),
         (DATA, {"variables": []}, "variables is empty"),
-        (DATA, {"levels": "500,high"}, "high, but .* only 500, 850 hPa"),
+        (DATA, {"levels": "500,high"}, "500,high. Give hPa"),
+        (DATA, {"levels": "500,300"}, "300, but .* only 500, 850 hPa"),
         (DATA, {"variables": "msl", "levels": 500}, "no levels"),
         (DATA, {"seed": 2**64}, "seed"),
         (DATA, {"members": 4}, "deterministic"),

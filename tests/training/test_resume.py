@@ -100,6 +100,27 @@ def test_files_that_are_no_run_are_not_replaced(tmp_path):
     assert (tmp_path / "report.html").read_text() == "mine"
 
 
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize("name", ["model", "checkpoints", "wandb"])
+def test_a_folder_of_the_users_own_is_never_deleted(tmp_path, name, overwrite):
+    (tmp_path / name).mkdir()
+    (tmp_path / name / "mine.py").write_text("mine")
+    with pytest.raises(UserError, match=f"{name} is not part of a run"):
+        RunFolder(tmp_path, {}, overwrite)
+
+
+def test_a_link_is_used_if_empty_and_never_emptied(tmp_path):
+    run, scratch = tmp_path / "run", tmp_path / "scratch"
+    run.mkdir()
+    scratch.mkdir()
+    (run / "checkpoints").symlink_to(scratch)
+    with RunFolder(run, {}).claim({}):
+        (run / "checkpoints" / "0").mkdir()
+    assert (scratch / "0").exists()
+    with pytest.raises(UserError, match="checkpoints is a link"):
+        RunFolder(run, {}, overwrite=True)
+
+
 def test_two_runs_cannot_share_a_folder(tmp_path):
     first, second = RunFolder(tmp_path, {}), RunFolder(tmp_path, {})
     with first.claim({}), pytest.raises(UserError, match="Another"), second.claim({}):

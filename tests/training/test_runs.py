@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import toy
 
-from neuralwx import UserError
+from neuralwx import UserError, load
 from neuralwx.metrics import Mean
 from neuralwx.training.checkpoints import Checkpoints
 from neuralwx.training.run_folder import RunFolder, saved_steps
@@ -91,6 +91,13 @@ def test_a_run_of_another_class_is_refused(finished, tmp_path):
         load_model(finished[0], toy.Linear)
     with pytest.raises(UserError, match="is not a run"):
         load_model(tmp_path, Described)
+    with pytest.raises(UserError, match="is not a weather model"):
+        load(finished[0])
+
+
+def test_a_fine_tune_does_not_replace_its_source(finished):
+    with pytest.raises(UserError, match="which this run would replace"):
+        RunFolder(finished[0], {"init_from": f"{finished[0]}/"}, overwrite=True)
 
 
 def test_a_metric_can_void_any_update_and_fit_then_goes_on(tmp_path):

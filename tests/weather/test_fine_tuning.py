@@ -82,6 +82,19 @@ def test_added_variables_and_levels_leave_the_old_outputs_unchanged(
     ) in caplog.text
 
 
+def test_inherited_rain_is_summed_when_only_levels_are_chosen(
+    planned, tiny_run, tmp_path
+):
+    hourly = waves(120, hours=1).rename(total_precipitation_6hr="total_precipitation")
+    hourly.to_netcdf(tmp_path / "hourly.nc")
+    planned(
+        "graphcast:tiny", f"data.path={tmp_path / 'hourly.nc'}", f"init_from={tiny_run}",
+        "data.levels=850", "data.eval_period=2020-01-04/2020-01-05", workdir=tmp_path / "run",
+    )  # fmt: skip
+    task = Blueprint.from_files(read_model_files(tmp_path / "run"), "run").task
+    assert "total_precipitation_6hr" in map(str, task.channels)
+
+
 def test_a_run_goes_on_with_fewer_variables_another_mesh_and_its_optimiser(
     train, tiny_run, waves_path, tmp_path, caplog
 ):

@@ -7,8 +7,22 @@ from synthetic import HOUR, atmosphere, waves
 import neuralwx
 from neuralwx import UserError
 from neuralwx.verification.evaluation import evaluate
+from neuralwx.weather.selection import DataOptions, choose_channels, open_splits
 
 PRESSURE = "mean_sea_level_pressure"
+
+
+def test_a_tenth_of_the_training_period_is_held_out_when_nothing_follows(waves_path):
+    times = waves().time.values
+    options = DataOptions(path=str(waves_path), train_period="2020-01-16/2020-01-20")
+    train, held_out = open_splits(options)
+    np.testing.assert_array_equal(train.times, times[60:78])
+    np.testing.assert_array_equal(held_out.times, times[78:])
+
+
+def test_a_prescribed_variable_of_no_known_name_is_refused():
+    with pytest.raises(UserError, match=r"data\.prescribed has sst"):
+        choose_channels(DataOptions(prescribed=("sst",)), waves())
 
 
 def test_a_region_is_never_taken_for_the_globe(planned, tiny_run, waves_path, tmp_path):
