@@ -44,7 +44,7 @@ def open_netcdf(path: str, source: str, classic: bool) -> Contents:
 def _is_cut_short(path: str, dataset: xr.Dataset) -> bool:
     """The NetCDF library reads a classic file's lost end as zeros, but not from memory."""
     try:
-        with netCDF4.Dataset("mapped", memory=np.memmap(path, mode="r")) as file:
+        with netCDF4.Dataset("mapped", memory=np.memmap(path, mode="r").data) as file:
             for variable in file.variables.values():
                 variable[(slice(-1, None),) * variable.ndim]
     except PermissionError:  # Only a few kB follow the header, and opening reads on.
