@@ -108,7 +108,7 @@ def _boxes(choice: Choice) -> dict[str, list[Box]]:
         if "global" in own:
             raise UserError("The region global is the globe. Give another name.")
         return boxes | own
-    for name in listed(choice, "regions"):
+    for name in listed(choice, "regions") if np.size(choice) else ():
         if name not in REGIONS:
             raise UserError(f"There is no region {name!r}. Give {', '.join(REGIONS)}.")
         boxes[name] = REGIONS[name]

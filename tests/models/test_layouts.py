@@ -30,10 +30,10 @@ def path(tmp_path_factory):
     [
         ("graphcast", (*TURNING, REMATERIALIZED), {"x": 2, "y": 2}),
         ("fgn", ("members=4",), {"ensemble": 4, "y": 2}),
-        ("gencast", ("members=2",), {"ensemble": 2, "x": 2, "y": 2}),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
+                ("gencast", ("members=2",), {"ensemble": 2, "x": 2, "y": 2}),
                 ("gencast", ("members=4", "loss=crps"), {"ensemble": 4, "x": 2}),
                 ("gencast", TURNING, {"x": 2, "y": 2, "microbatch": 0}),
                 ("graphcast", ("phases[0].rollout_steps=(3,)",), {"y": 8}),

@@ -57,6 +57,7 @@ def worst_differences(run, expected):
     )
 
 
+@pytest.mark.slow
 def test_two_hosts_that_split_each_map_train_and_forecast_as_one_device(
     train, path, tmp_path
 ):

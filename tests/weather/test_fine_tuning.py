@@ -95,6 +95,7 @@ def test_inherited_rain_is_summed_when_only_levels_are_chosen(
     assert "total_precipitation_6hr" in map(str, task.channels)
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_with_fewer_variables_another_mesh_and_its_optimiser(
     train, tiny_run, waves_path, tmp_path, caplog
 ):

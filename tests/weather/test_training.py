@@ -101,6 +101,7 @@ def test_fine_tuning_matches_variables_and_levels_by_name(train, tiny_run, tmp_p
     )
 
 
+@pytest.mark.slow
 def test_a_thousand_tiny_updates_move_the_weights_in_bfloat16(
     train, tiny_run, waves_path, tmp_path
 ):
