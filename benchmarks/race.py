@@ -34,6 +34,8 @@ class Side:
 
 Builder = Callable[[], Side]
 _side: Side  # Of this process.
+# A setting that is this many times slower than an earlier one has only one round.
+_OUT_OF_THE_RACE = 3
 
 
 def race(
@@ -62,12 +64,18 @@ def race(
                     raise SystemExit(
                         f"{name} differs by {differences[-1]:.2g}, over {tolerance}."
                     )
-                own[name], times[name] = _in_turn(rounds, us, them)
+                pairs = [_in_turn(us, them)]
+                best = min(ratios.values(), default=np.inf)
+                if pairs[0][1] / pairs[0][0] < _OUT_OF_THE_RACE * best:
+                    pairs += [_in_turn(us, them) for _ in range(rounds - 1)]
+            own[name], times[name] = np.transpose(pairs).tolist()
             each = np.divide(times[name], own[name]).tolist()
             ratios[name] = round(statistics.median(each), 2)
         memory["ours"] = starting.result()[1]
         fastest = min(ratios, key=ratios.__getitem__, default=None)
-        times["ours"] = own[fastest] if fastest else _in_turn(rounds, us)[0]
+        times["ours"] = (
+            own[fastest] if fastest else [_in_turn(us)[0] for _ in range(rounds)]
+        )
     result = {
         "ratio": min(ratios.values(), default=None),
         "ratios": ratios,
@@ -139,9 +147,8 @@ def _start(build: Builder) -> tuple[Mapping[str, np.ndarray], int]:
     return _side.outputs(jax.device_get(_side.call())), memory
 
 
-def _in_turn(rounds: int, *workers: ProcessPoolExecutor) -> list[list[float]]:
-    times = [[x.submit(_time).result() for x in workers] for _ in range(rounds)]
-    return np.transpose(times).tolist()
+def _in_turn(*workers: ProcessPoolExecutor) -> list[float]:
+    return [x.submit(_time).result() for x in workers]
 
 
 def _time() -> float:
