@@ -90,16 +90,21 @@ def by_column(x: Array) -> Array:
     return constrain(x, ("x", "z"), "y")
 
 
-@functools.cache
 def _sphere(wavenumbers: int, longitudes: int, latitudes: int, spacing: str) -> Sphere:
-    return Sphere(
+    return _sphere_for(
+        jax.dtypes.canonicalize_dtype(float),
         longitude_wavenumbers=wavenumbers,
         total_wavenumbers=wavenumbers + 1,
         longitude_nodes=longitudes,
         latitude_nodes=latitudes,
         latitude_spacing=spacing,
-        spherical_harmonics_impl=_Harmonics,
     )
+
+
+@functools.cache
+def _sphere_for(dtype: Any, **sizes: Any) -> Sphere:
+    """One for each precision: JAX remembers the type that it first gave a NumPy table."""
+    return Sphere(**sizes, spherical_harmonics_impl=_Harmonics)
 
 
 def sphere_of(grid: Grid) -> Sphere:

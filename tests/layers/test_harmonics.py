@@ -36,3 +36,13 @@ def test_a_program_holds_each_table_once():
 
     program = jax.make_jaxpr(jax.grad(many))(np.ones((2, *sphere.modal_shape)))
     assert sum(np.ndim(table) == 3 for table in program.consts) == 2
+
+
+def test_one_program_can_use_both_precisions():
+    programs = []  # JAX remembers a table's type for as long as a program holds it.
+    for wide, limit in ((False, 1e-5), (True, 1e-13), (False, 1e-5)):
+        with jax.enable_x64(wide):
+            sphere = quadratic_sphere(5)
+            programs.append(jax.jit(lambda x, s=sphere: s.to_nodal(s.to_modal(x))))
+            found = programs[-1](np.ones(sphere.nodal_shape))
+            np.testing.assert_allclose(found, 1, rtol=limit)
